@@ -1,0 +1,28 @@
+"""Anderson acceleration for any PyTorch optimizer, sharded or not.
+
+The names below are the public interface. Everything in the submodules is private.
+"""
+
+from aadl_dist.api import (
+    accelerate,
+    averaged_weights,
+    check_replicas,
+    distributed_accelerate,
+    remove_acceleration,
+    reset_history,
+    stats,
+    sync_replicas,
+)
+from aadl_dist.report import Stats
+
+__all__ = [
+    "Stats",
+    "accelerate",
+    "averaged_weights",
+    "check_replicas",
+    "distributed_accelerate",
+    "remove_acceleration",
+    "reset_history",
+    "stats",
+    "sync_replicas",
+]

@@ -1,0 +1,148 @@
+"""`accelerate` and its companions."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from aadl_dist import attach
+from aadl_dist.accelerator import Accelerator
+from aadl_dist.distributed import replicas
+from aadl_dist.options import Options
+from aadl_dist.report import Stats
+
+OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
+
+
+def accelerate(
+    optimizer: OptimizerT,
+    acceleration_type: str = "auto",
+    relaxation: float = 1.0,
+    wait_iterations: int = 0,
+    history_depth: int = 6,
+    store_each_nth: int | None = None,
+    frequency: int | None = None,
+    reg_acc: float = 0.0,
+    average: bool = False,
+    history_device: torch.device | str | int | None = None,
+    compute_device: torch.device | str | int | None = None,
+    distributed: bool | None = None,
+    sync_frequency: int = 1,
+    *,
+    safeguard: bool | Callable[[], Any] | None = None,
+    model: torch.nn.Module | None = None,
+    process_group: "torch.distributed.ProcessGroup | None" = None,
+    local_sgd: bool | None = None,
+    history_dtype: torch.dtype | None = None,
+    save_history: bool = True,
+) -> OptimizerT:
+    """Add Anderson acceleration to `optimizer`, in place, and return it.
+
+    Every few steps the weights are stored. Where the stored iterates follow a smooth path, `step`
+    ends with a jump along it. Numerical trouble skips a jump and is counted in `stats`. If a
+    process group exists, every rank must call this with the same options, and step together.
+
+    Args:
+        optimizer: Any optimizer but LBFGS, sharded or not.
+        acceleration_type: "auto" jumps only where that is likely to pay. "anderson" and
+            "anderson_normal_equation" always take the textbook step, by QR or by the Gram matrix.
+            "identity" never jumps.
+        relaxation: The textbook step's β. Under "auto" it scales the jump.
+        wait_iterations: No jump until more steps than this have been taken.
+        history_depth: Iterates kept. The history takes 2 · depth - 1 copies of the local shard.
+        store_each_nth: The stride, in steps. None: 10, or 1 / (1 - momentum) if that is more.
+        frequency: Steps between attempts to jump. None: every stride.
+        reg_acc: The textbook step's Tikhonov weight.
+        average: AADL's moving average, which replaces noisy weights by their recent mean.
+            `averaged_weights` gives the gain without slowing the run.
+        history_device: Where the history is kept. None: beside each parameter.
+        compute_device: Where its inner products run. None: where it is kept.
+        distributed: None: cooperate if a process group exists. False: never communicate.
+            True: as None, and replicas found to train apart switch `local_sgd` on.
+        sync_frequency: Ranks exchange summaries, and jump, at every k-th attempt.
+        safeguard: Keep a jump only if the loss falls. A callable returns the loss, under
+            no_grad; True uses the closure of `step`. None: no trial, but the textbook types use
+            a closure if there is one. False: no trial and no trust radius.
+        model: Lets `averaged_weights`, `check_replicas` and `sync_replicas` cover buffers.
+        process_group: The ranks that train this model. None: the optimizer's group, or all.
+        local_sgd: Ranks hold copies that train apart, and each sync averages them.
+        history_dtype: The dtype of stored differences. None: float32 or wider.
+        save_history: False keeps the history out of `state_dict`; it then restarts on resume.
+
+    Raises:
+        TypeError, ValueError: An option is bad, or the optimizer is unsupported or already
+            accelerated. The optimizer is then unchanged.
+    """
+    arguments = dict(locals())
+    inner = attach.unwrap(arguments.pop("optimizer"))
+    options = Options(**arguments)
+    if attach.attachment_of(inner) is not None:
+        raise ValueError(
+            "this optimizer is already accelerated: call remove_acceleration(optimizer) first"
+        )
+    attach.Attachment(inner, options)
+    attach.refresh_cached_step(optimizer)
+    return optimizer
+
+
+def distributed_accelerate(optimizer: OptimizerT, **options: Any) -> OptimizerT:
+    """`accelerate(optimizer, distributed=True, **options)`."""
+    return accelerate(optimizer, distributed=True, **options)
+
+
+def remove_acceleration(optimizer: OptimizerT) -> OptimizerT:
+    """Free the history and return the plain optimizer. One that is plain already is left alone."""
+    inner = attach.unwrap(optimizer)
+    if (attachment := attach.attachment_of(inner)) is not None:
+        attachment.remove(inner)
+        attach.refresh_cached_step(optimizer)
+    return optimizer
+
+
+def reset_history(optimizer: Optimizer) -> None:
+    """Forget the stored iterates and their average. Call it after rewriting the weights."""
+    _accelerator(optimizer).restart()
+
+
+def stats(optimizer: Optimizer) -> Stats:
+    """This rank's counters; print them for a verdict. It does not communicate."""
+    return _accelerator(optimizer).stats()
+
+
+def averaged_weights(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """A block in which the model holds the running average of its stored iterates.
+
+    Leaving it restores the weights bitwise, also on an exception, and stepping inside it is an
+    error. Under ZeRO and OSS, every rank must enter it.
+    """
+    return _accelerator(optimizer).averaged_weights()
+
+
+def check_replicas(optimizer: Optimizer) -> None:
+    """Compare the replicas' parameters, optimizer state and buffers. Every rank must call it.
+
+    Raises:
+        RuntimeError: On every rank, naming the first that differs.
+    """
+    replicas.check(_accelerator(optimizer))
+
+
+def sync_replicas(optimizer: Optimizer) -> None:
+    """Copy parameters, optimizer state, buffers and history from each first replica to the rest.
+
+    Every rank must call it.
+
+    Raises:
+        RuntimeError: The ranks did not begin equal, so they may hold distinct parts. Nothing is
+            copied.
+    """
+    replicas.sync(_accelerator(optimizer))
+
+
+def _accelerator(optimizer: Optimizer) -> Accelerator:
+    attachment = attach.attachment_of(attach.unwrap(optimizer))
+    if attachment is None or attachment.accelerator is None:
+        raise ValueError("this optimizer is not accelerated: call accelerate(optimizer) first")
+    return attachment.accelerator

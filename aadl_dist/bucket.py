@@ -1,0 +1,191 @@
+"""Flat storage for shards of one kind, and the chunked passes over it.
+
+All model-sized memory of the history is here. `history.py` says what the rows mean.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aadl_dist.options import Options
+from aadl_dist.shards import Shard, plan_chunks, real_view
+
+# A CPU wants chunks that stay in cache; a GPU wants few kernel launches.
+CPU_CHUNK = 1 << 18
+DEVICE_CHUNK = 1 << 22
+# Outside this range of squared norms, float32 products may have vanished or overflowed.
+SAFE_SQUARES = (1e-20, 1e30)
+
+Mean = Callable[[Tensor], Tensor]
+
+
+class Bucket:
+    """Shards with the same parameter group, sharding, dtype and device."""
+
+    def __init__(self, shards: Sequence[Shard], rows: int, options: Options) -> None:
+        self.shards = shards
+        _, self.group, self.sharding, _, dtype, self._weights_device = shards[0]
+        self._device = options.history_device or self._weights_device
+        self._compute_device = options.compute_device or self._device
+        wide = torch.promote_types(dtype, torch.float32)
+        self.work_dtype = torch.promote_types(wide, options.history_dtype or wide)
+        limit = CPU_CHUNK if self._compute_device.type == "cpu" else DEVICE_CHUNK
+        self._chunks = plan_chunks([shard.shape for shard in shards], limit)
+        self._sizes = [shard.shape.numel() for shard in shards]
+        size = sum(self._sizes)
+        self._longest_chunk = min(size, limit)
+        # Tensors made in inference mode could not be updated by the steps that follow it.
+        with torch.inference_mode(False):
+            self.anchor = torch.zeros(size, dtype=dtype, device=self._device)
+            self.average = self.anchor.new_zeros(size, dtype=wide)
+            self.ring = self.anchor.new_zeros(rows, size, dtype=options.history_dtype or wide)
+        self.gram = np.zeros((rows, rows))
+
+    @property
+    def nbytes(self) -> int:
+        return self.anchor.nbytes + self.average.nbytes + self.ring.nbytes
+
+    def weights(self) -> list[Tensor]:
+        return [real_view(shard.parameter) for shard in self.shards]
+
+    def weights_are_finite(self) -> bool:
+        weights = self.weights()
+        return bool(torch.stack([c.read(weights).isfinite().all() for c in self._chunks]).all())
+
+    def per_shard(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split_with_sizes(self._sizes)
+        return [part.view(shard.shape) for part, shard in zip(parts, self.shards, strict=True)]
+
+    def start(self) -> None:
+        """Make the weights the anchor and the average."""
+        for slot, weight in zip(self.per_shard(self.anchor), self.weights(), strict=True):
+            slot.copy_(weight)
+        self.average.copy_(self.anchor)
+
+    def record(self, rows: tuple[int, int], after_jump: bool, average_weight: float) -> None:
+        """In one pass: store the residual and the move, and update anchor, average and Gram."""
+        weights = self.weights()
+        scratch = self._scratch()
+        products = []
+        for chunk in self._chunks:
+            iterate = chunk.read(weights).to(self._device, self.work_dtype)
+            ring = self.ring[:, chunk.span]
+            residual, move = ring[rows[0]], ring[rows[1]]
+            anchor, average = self.anchor[chunk.span], self.average[chunk.span]
+            if after_jump:
+                # The move's row holds the jump, and the average restarts from where it landed.
+                difference = torch.sub(iterate, anchor, out=scratch[: len(anchor)])
+                torch.sub(difference, move, out=residual)
+                move.copy_(difference)
+                torch.add(iterate, residual, alpha=average_weight - 1, out=average)
+            else:
+                residual.copy_(torch.sub(iterate, anchor, out=move))
+                average.lerp_(iterate.to(average.dtype), average_weight)
+            anchor.copy_(iterate)
+            products.append(_products(self._for_products(ring), rows))
+        self._set_gram(rows, products)
+
+    def recompute_gram(self, rows: tuple[int, int]) -> None:
+        """The same sums as `record`, in the same order, so a resumed run is bitwise equal."""
+        self._set_gram(rows, [_products(ring, rows) for ring in self._ring_chunks()])
+
+    def slopes(self, row: int, with_weights: bool) -> NDArray[np.float64]:
+        """The products of a row with the gradient and, if asked, with the anchor."""
+        gradients = [shard.gradient() for shard in self.shards]
+        partial_sums = []
+        for chunk in self._chunks:
+            residual = self._for_products(self.ring[row, chunk.span])
+            others = [chunk.read(gradients), self.anchor[chunk.span]][: 1 + with_weights]
+            partial_sums.append(torch.stack([self._for_products(x).dot(residual) for x in others]))
+        return np.pad(_total(partial_sums), (0, 1 - with_weights))
+
+    def triangles(self, rows: Sequence[int]) -> Iterator[NDArray[np.float64]]:
+        """Each chunk's R factor, with the given rows as its columns."""
+        for chunk in self._chunks:
+            columns = self._for_products(self.ring[list(rows), chunk.span]).T
+            yield torch.linalg.qr(columns, mode="r").R.cpu().double().numpy()
+
+    def jump(
+        self, terms: dict[int, float], target: int, held: Sequence[bool], mean: Mean | None
+    ) -> None:
+        """Add Σ coefficient · row to the weights, and leave that jump in the target row."""
+        # The target comes first, because the sum overwrites it.
+        (first, scale), *others = sorted(terms.items(), key=lambda term: term[0] != target)
+        weights = self.weights()
+        in_place = self.ring.dtype == self.work_dtype
+        scratch = self._scratch()
+        for chunk in self._chunks:
+            ring = self.ring[:, chunk.span]
+            stored = ring[target]
+            jump = stored if in_place else scratch[: len(stored)]
+            # Elementwise sums round alike on every replica; a BLAS product need not.
+            torch.mul(ring[first].to(self.work_dtype), scale, out=jump)
+            for row, coefficient in others:
+                jump.add_(ring[row], alpha=coefficient)
+            if mean is not None:
+                jump.copy_(mean(jump))
+            if self.anchor.dtype != self.work_dtype:
+                _round_to_reachable(jump, self.anchor[chunk.span])
+            if any(held[piece.member] for piece in chunk.pieces):
+                for piece, part in zip(chunk.pieces, chunk.split(jump), strict=True):
+                    if held[piece.member]:
+                        part.zero_()
+            if not in_place:
+                stored.copy_(jump)
+            chunk.add(weights, stored.to(self._weights_device), held)
+
+    def load_weights(self, flat: Tensor, offset: Tensor | None = None) -> None:
+        """Set the weights to `flat`, or to `flat + offset`."""
+        weights = self.weights()
+        for chunk in self._chunks:
+            values = flat[chunk.span]
+            chunk.write(weights, values if offset is None else values + offset[chunk.span])
+
+    def average_across_ranks(self, mean: Mean) -> None:
+        weights = self.weights()
+        for chunk in self._chunks:
+            chunk.write(weights, mean(chunk.read(weights)))
+
+    def _scratch(self) -> Tensor:
+        return self.anchor.new_empty(self._longest_chunk, dtype=self.work_dtype)
+
+    def _for_products(self, values: Tensor) -> Tensor:
+        return values.to(self._compute_device, self.work_dtype)
+
+    def _ring_chunks(self) -> Iterator[Tensor]:
+        return (self._for_products(self.ring[:, chunk.span]) for chunk in self._chunks)
+
+    def _set_gram(self, rows: tuple[int, int], products: list[Tensor]) -> None:
+        totals = _total(products) if products else np.zeros((2, len(self.gram)))
+        for row, total in zip(rows, totals, strict=True):
+            safe = SAFE_SQUARES[0] < total[row] < SAFE_SQUARES[1]
+            if products and self.work_dtype == torch.float32 and not safe:
+                wide = (_widen(ring) for ring in self._ring_chunks())
+                total = _total([ring @ ring[row] for ring in wide])
+            self.gram[row] = self.gram[:, row] = total
+
+
+def _products(ring: Tensor, rows: tuple[int, int]) -> Tensor:
+    first, second = rows
+    pair = ring[first : second + 1 : second - first]
+    # With `out`, an enclosing autocast leaves the product in full precision.
+    return torch.mm(pair, ring.T, out=ring.new_empty(2, len(ring)))
+
+
+def _total(partial_sums: list[Tensor]) -> NDArray[np.float64]:
+    """Chunks are added in float64: one float32 sum of 10⁷ products keeps only three digits."""
+    return torch.stack(partial_sums).cpu().double().sum(0).numpy()
+
+
+def _widen(values: Tensor) -> Tensor:
+    return (values.cpu() if values.device.type == "mps" else values).double()
+
+
+def _round_to_reachable(jump: Tensor, anchor: Tensor) -> None:
+    """Make the jump one that narrow weights can take exactly, so none leaks into a residual."""
+    largest = torch.finfo(anchor.dtype).max
+    landing = jump.add_(anchor).clamp_(-largest, largest).to(anchor.dtype)
+    jump.copy_(landing).sub_(anchor)

@@ -1,0 +1,267 @@
+"""The accelerator's state inside the optimizer's `state_dict`. See docs/checkpoints.md.
+
+Tensors go into each parameter's own entry and the rest into the first parameter group: these are
+the only places that ZeRO's consolidation and torch.distributed.checkpoint carry and reshard.
+"""
+
+import json
+import warnings
+import weakref
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from aadl_dist.accelerator import Accelerator
+from aadl_dist.distributed.layouts import parameters_of
+from aadl_dist.fingerprints import element_marks
+from aadl_dist.guards import Guard
+from aadl_dist.history import Cursor, History
+from aadl_dist.progress import Progress
+from aadl_dist.shards import local_tensor, real_view, shaped_like
+
+FORMAT_VERSION = 1
+HEADER = "aadl_dist"
+PREFIX = "aadl_dist_"
+BUFFERS = PREFIX + "buffers"
+MARKS = PREFIX + "marks"
+
+Entry = dict[str, Any]
+
+
+class UnusableHistory(Exception):
+    """Says why, for the warning."""
+
+
+def export_header(accelerator: Accelerator, with_history: bool) -> Entry:
+    """What goes into the first parameter group."""
+    accelerator.layout.reshard()
+    history = accelerator.usable_history() if with_history else None
+    progress = asdict(accelerator.progress)
+    progress["bytes_exchanged"] = accelerator.stats().bytes_exchanged
+    header = {
+        "version": FORMAT_VERSION,
+        "history_depth": accelerator.options.history_depth,
+        "progress": progress,
+        "guard": asdict(accelerator.guard),
+        "cursor": asdict(history.cursor if history else Cursor()),
+    }
+    # One string is one leaf for torch.distributed.checkpoint, whatever a later format puts in it.
+    entry: Entry = {HEADER: json.dumps(header)}
+    buffers = accelerator.buffers
+    if with_history and buffers.live():
+        entry[BUFFERS] = [b.clone() for b in buffers.values] if buffers.fits() else buffers.copies()
+    return entry
+
+
+@torch.no_grad()
+def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
+    """For each parameter that this rank steps, in order: views of its history."""
+    owner = accelerator.layout.owner
+    parameters = list(parameters_of(owner))
+    # Adam takes any entry for a finished initialisation, so it gets none before its own.
+    tolerant = isinstance(owner, torch.optim.SGD) and bool(accelerator.stepped)
+    wanted = [
+        p.requires_grad and bool(tolerant or owner.state.get(p) or id(p) in accelerator.stepped)
+        for p in parameters
+    ]
+    if not (with_history and any(wanted)):
+        return [{} for _ in parameters]
+    # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
+    accelerator.layout.reshard()
+    history = accelerator.usable_history()
+    slots = (history or History(accelerator.layout.shards(), accelerator.options)).slots()
+
+    def entry(parameter: Tensor) -> Entry:
+        tensors = {PREFIX + name: view for name, view in slots[id(parameter)].items()}
+        tensors[MARKS] = _marks(accelerator, parameter)
+        return {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
+
+    return [
+        entry(p) if w and id(p) in slots else {} for p, w in zip(parameters, wanted, strict=True)
+    ]
+
+
+def export(accelerator: Accelerator) -> tuple[Entry, list[Entry]]:
+    """Everything, whatever `save_history` says: for copies and for replicas."""
+    return export_header(accelerator, True), export_entries(accelerator, True)
+
+
+@torch.no_grad()
+def restore(accelerator: Accelerator, header: Entry, entries: list[Entry]) -> None:
+    """The inverse of `export`. Whatever is wrong with the checkpoint costs only the history."""
+    accelerator.resume(Progress())
+    if HEADER not in header:
+        return
+    try:
+        saved = _parse(header[HEADER])
+        stride, regime = saved["progress"].stride, saved["progress"].regime
+        accelerator.resume(saved["progress"])
+        if saved["cursor"].averaged:
+            _expect("history_depth", saved["history_depth"], accelerator.options.history_depth)
+            _expect("stride", stride, accelerator.progress.stride)
+            _restore_history(accelerator, saved["cursor"], entries)
+            accelerator.guard, accelerator.progress.regime = saved["guard"], regime
+            accelerator.buffers.load(header.get(BUFFERS, []))
+    except UnusableHistory as reason:
+        accelerator.restart()
+        warnings.warn(
+            f"aadl_dist: the history restarts, because {reason}. The optimizer's own state was "
+            "loaded.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def install_hooks(accelerator: Accelerator) -> list[RemovableHandle]:
+    """Also takes over a checkpoint that was loaded before `accelerate` was called."""
+    whole, owner = accelerator.layout.whole, accelerator.layout.owner
+    if whole.param_groups and HEADER in whole.param_groups[0]:
+        entries = [_ours(owner.state.get(p)) for p in parameters_of(owner)]
+        header = _ours(whole.param_groups[0])
+        purge(accelerator)
+        restore(accelerator, header, entries)
+    hooks = _Hooks(accelerator)
+    return [
+        owner.register_state_dict_post_hook(hooks.add_entries),
+        whole.register_state_dict_post_hook(hooks.add_header),
+        whole.register_load_state_dict_pre_hook(hooks.take),
+        whole.register_load_state_dict_post_hook(hooks.finish_load),
+    ]
+
+
+def purge(accelerator: Accelerator) -> None:
+    """Remove our keys from the live state, where a plain or ZeRO load has copied them."""
+    for optimizer in (accelerator.layout.whole, accelerator.layout.owner):
+        for entry in (*optimizer.param_groups, *optimizer.state.values()):
+            for key in _ours(entry):
+                del entry[key]
+        for parameter in [p for p, entry in optimizer.state.items() if entry == {}]:
+            del optimizer.state[parameter]
+
+
+class _Hooks:
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._with_history = accelerator.options.save_history
+        self._taken: tuple[Entry, list[Entry]] = ({}, [])
+
+    def add_entries(self, _: Optimizer, state_dict: Entry) -> None:
+        state = state_dict["state"]
+        for key, entry in zip(
+            _keys(state_dict), export_entries(self._accelerator, self._with_history), strict=True
+        ):
+            if entry:
+                # A new dict, because the one in `state` is the optimizer's live one.
+                state[key] = {**state.get(key, {}), **entry}
+
+    def add_header(self, _: Optimizer, state_dict: Entry) -> None:
+        groups = state_dict["param_groups"]
+        if groups:
+            groups[0] = {
+                **_theirs(groups[0]),
+                **export_header(self._accelerator, self._with_history),
+            }
+
+    def take(self, whole: Optimizer, state_dict: Entry) -> Entry:
+        """Lift our keys out, or torch would cast them to the parameter's dtype."""
+        state, groups = state_dict["state"], state_dict["param_groups"]
+        keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
+        owned = parameters_of(self._accelerator.layout.owner)
+        entries = [_ours(state.get(keys.get(id(parameter)))) for parameter in owned]
+        self._taken = (_ours(groups[0]) if groups else {}, entries)
+        stripped = {key: _theirs(entry) if _ours(entry) else entry for key, entry in state.items()}
+        return {**state_dict, "state": stripped, "param_groups": [_theirs(g) for g in groups]}
+
+    def finish_load(self, _: Optimizer) -> None:
+        taken, self._taken = self._taken, ({}, [])
+        purge(self._accelerator)
+        restore(self._accelerator, *taken)
+
+
+def _marks(accelerator: Accelerator, parameter: Tensor) -> Tensor:
+    marks = (accelerator.unchecked_marks or {}).get(id(parameter))
+    if marks is not None:
+        return marks.to(parameter.device, copy=True)
+    with torch.inference_mode(False):
+        marks = element_marks(
+            accelerator.unaveraged_weights.get(id(parameter), real_view(parameter))
+        )
+    accelerator.exported_marks.append(weakref.ref(marks))
+    return marks
+
+
+def _parse(text: Any) -> Entry:
+    try:
+        saved = json.loads(text)
+        if saved["version"] > FORMAT_VERSION:
+            raise UnusableHistory(
+                f"the checkpoint has format version {saved['version']}, and this release reads up "
+                f"to {FORMAT_VERSION}: upgrade aadl_dist"
+            )
+        parts = {"progress": Progress, "guard": Guard, "cursor": Cursor}
+        return {"history_depth": saved["history_depth"]} | {
+            name: cls(**saved[name]) for name, cls in parts.items()
+        }
+    except (ValueError, TypeError, KeyError) as error:
+        raise UnusableHistory(f"the checkpoint's header is damaged ({error!r})") from error
+
+
+def _expect(name: str, saved: int, current: int) -> None:
+    if saved != current:
+        raise UnusableHistory(f"it was saved with {name} {saved}, and this run has {current}")
+
+
+def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Entry]) -> None:
+    owner = accelerator.layout.owner
+    accelerator.layout.reshard()
+    accelerator.adopt(None)  # free the old one first
+    history = History(accelerator.layout.shards(), accelerator.options)
+    slots = history.slots()
+    marks = {}
+    for index, (parameter, entry) in enumerate(zip(parameters_of(owner), entries, strict=True)):
+        views = slots.get(id(parameter))
+        if not views or not views["anchor"].numel() or not (entry or owner.state.get(parameter)):
+            continue
+        for name, view in views.items():
+            view.copy_(_slot(entry, PREFIX + name, view.shape, index))
+        saved_marks = _slot(entry, MARKS, views["anchor"].shape, index)
+        marks[id(parameter)] = saved_marks.to("cpu", torch.uint8, copy=True)
+    if not marks and history.nbytes and accelerator.layout.owner is accelerator.layout.whole:
+        raise UnusableHistory("its tensors are missing from the checkpoint")
+    history.cursor = cursor
+    history.recompute_gram()
+    accelerator.adopt(history)
+    accelerator.stepped.update(marks)
+    accelerator.unchecked_marks = marks
+
+
+def _slot(entry: Entry, name: str, shape: torch.Size, index: int) -> Tensor:
+    if not isinstance(entry.get(name), Tensor):
+        raise UnusableHistory(f"the checkpoint lacks {name} for parameter {index}")
+    saved = local_tensor(entry[name])
+    if saved.shape != shape:
+        raise UnusableHistory(
+            f"{name} of parameter {index} has shape {tuple(saved.shape)} in the checkpoint, but "
+            f"the model needs {tuple(shape)}"
+        )
+    return saved
+
+
+def _keys(state_dict: Entry) -> list[Any]:
+    return [key for group in state_dict["param_groups"] for key in group["params"]]
+
+
+def _is_ours(key: Any) -> bool:
+    return isinstance(key, str) and key.startswith(HEADER)
+
+
+def _ours(entry: Any) -> Entry:
+    return {k: v for k, v in entry.items() if _is_ours(k)} if isinstance(entry, dict) else {}
+
+
+def _theirs(entry: Entry) -> Entry:
+    return {key: value for key, value in entry.items() if not _is_ours(key)}

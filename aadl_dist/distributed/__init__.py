@@ -1,0 +1,1 @@
+"""Everything that knows of ranks: who holds what, and how they talk."""

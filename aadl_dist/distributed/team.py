@@ -1,0 +1,182 @@
+"""The ranks that accelerate one model together: the handshake, and who is whose replica."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from aadl_dist.distributed.collectives import Collectives
+from aadl_dist.distributed.layouts import PLAIN, Layout, Ranks, Sharding, parameters_of
+from aadl_dist.fingerprints import DIGEST_MODULUS, digest, fingerprint
+from aadl_dist.history import History
+from aadl_dist.options import Options
+from aadl_dist.shards import local_tensor
+
+
+class Team:
+    """Building one is the handshake: a single all_gather of fixed size."""
+
+    def __init__(
+        self, layout: Layout, options: Options, counters: dict[str, int], momentum: float
+    ) -> None:
+        check_cooperation(layout, options)
+        self._layout = layout
+        first = next(parameters_of(layout.whole), None)
+        self.link = Collectives(_group(layout, options), None if first is None else first.device)
+        if options.distributed is not False:
+            self._check_group_covers_shards()
+
+        shared = options.shared()
+        mine = {name: digest(value) for name, value in shared.items()}
+        table = self._exchange({**mine, **counters, **self._identity(), "momentum": momentum})
+        for name, value in shared.items():
+            if differing := self._unlike_first(table[name]):
+                raise ValueError(
+                    f"the option {name} differs between ranks: ranks {differing} disagree with "
+                    f"rank {self.link.ranks[0]}, and this rank ({self.link.rank}) has {value}"
+                )
+        self.unequal_counters = [name for name in counters if self._unlike_first(table[name])]
+        self.momentum = float(table["momentum"].max())
+        self.same_shapes = not self._unlike_first(table["shapes"])
+        self.sharded = bool(table["is_sharded"].any())
+        self._find_twins(table)
+
+    @property
+    def all_are_replicas(self) -> bool:
+        return not self.sharded and self.plain_twins == self.link.ranks
+
+    def declare_all_replicas(self) -> None:
+        """For local SGD, whose ranks need not begin equal."""
+        if self.sharded:
+            raise ValueError("local_sgd needs a whole model on each rank, but this one is sharded")
+        if not self.same_shapes:
+            raise ValueError("local_sgd needs the same parameter shapes on every rank")
+        self.plain_twins = self.link.ranks
+        self.lone_ranks: list[int] = []
+
+    def replica_axes(self, sharding: Hashable) -> list[Ranks]:
+        """Lines of ranks through this one along which a tensor is copied."""
+        sharding = cast(Sharding, sharding)
+        if sharding == PLAIN:
+            return [self.plain_twins] if len(self.plain_twins) > 1 else []
+        axes = [*sharding.replicated]
+        # A tensor on a submesh is copied along the axes that only other tensors use.
+        used = set(sharding.ranks)
+        for axis in self._axes:
+            if len(used.intersection(axis)) == 1:
+                axes.append(axis)
+                used.update(axis)
+        return [axis for axis in (*axes, self._sharded_twins) if len(axis) > 1]
+
+    def share(self, sharding: Hashable) -> float:
+        return 1 / float(np.prod([len(axis) for axis in self.replica_axes(sharding)]))
+
+    def drift_token(self, history: History) -> int:
+        """A number whose sum over all ranks is 0, modulo DIGEST_MODULUS, while replicas agree."""
+        token = 0
+        for bucket in history.buckets:
+            if axes := self.replica_axes(bucket.sharding):
+                mark = fingerprint([bucket.anchor])
+                for axis in axes:
+                    token += digest(mark, axis) * (
+                        1 - len(axis) if self.link.rank == axis[0] else 1
+                    )
+        return token % DIGEST_MODULUS
+
+    def learn_shardings(self) -> None:
+        """Read the meshes again, after the parameters have changed."""
+        shardings = self._layout.distinct_shardings()
+        by_size = sorted(shardings, key=lambda sharding: -len(sharding.ranks))
+        self._axes = [axis for sharding in by_size for axis in sharding.axes]
+
+    def _identity(self) -> dict[str, int]:
+        """What tells replicas from distinct parts. Plain tensors carry no mark but their values."""
+        self.learn_shardings()
+        if self.link.alone:
+            return {
+                "shapes": 0,
+                "plain": 0,
+                "sharded": 0,
+                "leader": self.link.rank,
+                "is_sharded": 0,
+            }
+        layout, rank = self._layout, self.link.rank
+        parameters = list(parameters_of(layout.whole))
+        shardings = layout.shardings(parameters)
+        plain = fingerprint(p for p in parameters if shardings[id(p)] == PLAIN)
+        shards = fingerprint(local_tensor(p) for p in parameters if shardings[id(p)] != PLAIN)
+        # The position keeps apart shards that begin equal, such as zeros.
+        position = [axis.index(rank) for axis in self._axes]
+        return {
+            "shapes": digest([(p.shape, p.dtype, p.requires_grad) for p in parameters]),
+            "plain": plain,
+            "sharded": digest(shards, position, plain if layout.owner is not layout.whole else 0),
+            "leader": min([rank, *(min(s.ranks) for s in layout.distinct_shardings())]),
+            "is_sharded": any(len(axis) > 1 for axis in self._axes),
+        }
+
+    def _find_twins(self, table: dict[str, NDArray[np.float64]]) -> None:
+        ranks = self.link.ranks
+        row = {rank: index for index, rank in enumerate(ranks)}
+
+        def stage(rank: int) -> float:
+            """Equal for ranks of one mesh and of its replicas, but not across pipeline stages."""
+            while (leader := int(table["leader"][row[rank]])) != rank:
+                rank = leader
+            return float(table["sharded"][row[rank]])
+
+        def twins(name: str) -> Ranks:
+            keys = [(table[name][row[rank]], stage(rank)) for rank in ranks]
+            return tuple(rank for rank in ranks if keys[row[rank]] == keys[row[self.link.rank]])
+
+        self.plain_twins = twins("plain")
+        self._sharded_twins = twins("sharded")
+        self.lone_ranks = [
+            rank
+            for rank, plain in zip(ranks, table["plain"], strict=True)
+            if not table["is_sharded"][row[rank]] and np.count_nonzero(table["plain"] == plain) == 1
+        ]
+
+    def _exchange(self, mine: dict[str, Any]) -> dict[str, NDArray[np.float64]]:
+        try:
+            gathered = self.link.all_gather(list(mine.values()))
+        except RuntimeError as error:
+            raise RuntimeError(
+                "aadl_dist's handshake failed: every rank of the process group must step its "
+                "accelerated optimizer. If only some ranks do, pass distributed=False, or their "
+                "group as process_group."
+            ) from error
+        return dict(zip(mine, gathered.T, strict=True))
+
+    def _unlike_first(self, column: Sequence[float] | NDArray[np.float64]) -> list[int]:
+        return [r for r, value in zip(self.link.ranks, column, strict=True) if value != column[0]]
+
+    def _check_group_covers_shards(self) -> None:
+        for sharding in self._layout.distinct_shardings():
+            if missing := sorted(set(sharding.ranks) - set(self.link.ranks)):
+                raise ValueError(
+                    f"process_group must include every rank that holds a shard, but lacks {missing}"
+                )
+
+
+def check_cooperation(layout: Layout, options: Options) -> None:
+    """Refuse options that cannot suit the layout. FSDP2 may arrive late, so this runs twice."""
+    sharded = any(len(sharding.ranks) > 1 for sharding in layout.distinct_shardings())
+    if sharded and options.distributed is False:
+        raise ValueError(
+            "distributed must be None or True on a sharded optimizer, got False: the shards of "
+            "one model need the same jump"
+        )
+    if sharded and options.local_sgd:
+        raise ValueError(
+            "local_sgd must be None or False on a sharded optimizer, got True: it needs a whole "
+            "model on each rank"
+        )
+
+
+def _group(layout: Layout, options: Options) -> Any:
+    if options.distributed is False or not (dist.is_available() and dist.is_initialized()):
+        return None
+    return options.process_group or layout.group or dist.group.WORLD

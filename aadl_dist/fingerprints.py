@@ -1,0 +1,46 @@
+"""Cheap hashes of tensors' bits, to tell whether two ranks or two moments hold equal values."""
+
+from collections.abc import Iterable
+from hashlib import blake2b
+
+import torch
+from torch import Tensor
+
+# Digests travel as float64, which holds 48 bits exactly.
+DIGEST_MODULUS = 1 << 48
+
+
+def digest(*values: object) -> int:
+    """Unlike `hash`, the same in every process."""
+    return int.from_bytes(blake2b(repr(values).encode(), digest_size=6).digest(), "little")
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[int]:
+    """A wrapping sum of each tensor's bits: any change to one element changes it."""
+    sums = []
+    for tensor in tensors:
+        bits = _bytes(tensor.to_dense())
+        if tensor.element_size() >= 4:
+            sums.append(bits.view(torch.int32).sum(dtype=torch.int32))
+        else:
+            words = bits.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
+            sums.append(words.sum(dtype=torch.int16))
+    return [int(total) for total in sums]
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> int:
+    tensors = list(tensors)
+    return digest([tuple(tensor.shape) for tensor in tensors], checksums(tensors))
+
+
+def element_marks(tensor: Tensor) -> Tensor:
+    """One byte per element, in the tensor's shape, so that it reshards with the tensor."""
+    marks = _bytes(tensor).view(-1, tensor.element_size()).sum(1, dtype=torch.uint8)
+    return marks.view(tensor.shape)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)

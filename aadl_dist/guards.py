@@ -1,0 +1,68 @@
+"""When a jump may be made, and how far: the gate, the uphill watch and the trust radius."""
+
+from dataclasses import dataclass
+
+from aadl_dist.mixing import Array, Window
+
+GATE_COSINE = 0.6
+NOISE_COSINE = 0.3
+
+FIRST_RADIUS = 2.0
+LEAST_RADIUS = 0.25
+GREATEST_RADIUS = 1e4
+TURNED_BACK_COSINE = -0.7
+
+UPHILL_PAUSE = 2
+UPHILL_WARNING = 16
+
+
+def coherence(window: Window) -> float:
+    """The newest residual's best cosine with an older one.
+
+    Neighbours overlap through momentum and prove nothing, so they count only if there is no other.
+    """
+    older = window.residuals[:-2] if len(window.residuals) > 2 else window.residuals[:1]
+    return max(window.cosine(residual, window.newest) for residual in older)
+
+
+@dataclass
+class Guard:
+    """What is remembered between attempts. These fields are part of the checkpoint format."""
+
+    radius: float = FIRST_RADIUS  # the longest jump, in units of the newest residual
+    uphill: float = 0
+    # The jump that awaits judgement. A length of 0 means that there is none.
+    jump_length: float = 0.0
+    jump_residual: float = 0.0
+    jump_number: float = 0
+
+    def watch_slope(self, uphill: bool) -> None:
+        """Coherent strides that keep ending uphill are inertia, which jumps would pump up."""
+        self.uphill = min(self.uphill + 1, UPHILL_WARNING) if uphill else max(self.uphill - 2, 0)
+
+    def judge_last_jump(self, window: Window, number: int) -> None:
+        """Shrink the radius after a jump that overshot; grow it after one that it held back."""
+        if not self.jump_length:
+            return
+        age = number - int(self.jump_number)
+        after, turned_back = window.newest, False
+        if 0 < age <= len(window.moves):
+            after = window.residuals[-age]
+            turned_back = window.cosine(window.moves[-age] - after, after) < TURNED_BACK_COSINE
+        if turned_back or window.norm(after) > 2 * self.jump_residual:
+            self.shrink()
+        elif self.jump_length > self.radius / 2:
+            self.radius = min(1.5 * self.radius, GREATEST_RADIUS)
+        self.jump_length = 0.0
+
+    def shrink(self) -> None:
+        self.radius = max(min(self.radius, self.jump_length) / 2, LEAST_RADIUS)
+        self.jump_length = 0.0
+
+    def admit(self, jump: Array, window: Window, number: int, bounded: bool) -> Array:
+        """The jump, cut to the radius if `bounded`, and noted for judgement."""
+        self.jump_number = number
+        self.jump_residual = window.norm(window.newest)
+        length = window.norm(jump) / self.jump_residual
+        self.jump_length = min(length, self.radius) if bounded else length
+        return jump * (self.jump_length / length)

@@ -1,0 +1,192 @@
+"""The ring of differences that this rank keeps of its stored iterates.
+
+Stride k starts at x_k and ends at the stored iterate g_k. The history holds
+
+    anchor     the newest g_k, exactly
+    residuals  r_k = g_k - x_k, in rows 0 .. m-1
+    moves      u_k = g_k - g_(k-1), in rows m .. 2m-2
+
+so u_k - r_k is the jump that began stride k. Between a jump and the next stored iterate, the row
+that u_k is about to take holds that jump. The anchor stays put, which makes undoing it exact.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aadl_dist.bucket import Bucket, Mean
+from aadl_dist.fingerprints import element_marks
+from aadl_dist.mixing import merge_triangles
+from aadl_dist.options import Options
+from aadl_dist.shards import Shard, real_view
+
+# How much an element counts in a sum over ranks, given its sharding: 1 / its number of copies.
+Share = Callable[[Hashable], float]
+
+
+@dataclass
+class Cursor:
+    """What the storage holds. These fields are part of the checkpoint format."""
+
+    newest: int = 0  # the number k of the anchor
+    residuals: int = 0
+    averaged: int = 0  # iterates in the running average; 0 while there is no anchor
+    after_jump: bool = False
+
+
+class History:
+    def __init__(self, shards: Sequence[Shard], options: Options) -> None:
+        self.shards = shards
+        self.capacity = options.history_depth - 1
+        self.cursor = Cursor()
+        kinds: dict[Hashable, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            kinds[shard.group, shard.sharding, shard.dtype, shard.device].append(shard)
+        self.buckets = [Bucket(kind, 2 * self.capacity - 1, options) for kind in kinds.values()]
+        self._filled = [bucket for bucket in self.buckets if len(bucket.anchor)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(bucket.nbytes for bucket in self.buckets)
+
+    @property
+    def precision(self) -> float:
+        return max((torch.finfo(bucket.work_dtype).eps for bucket in self._filled), default=0.0)
+
+    @property
+    def average_weight(self) -> float:
+        """The newest iterate's weight in the running average, which spans about the last eighth."""
+        return 8 / (self.cursor.averaged + 7)
+
+    def weights_are_finite(self) -> bool:
+        return all(bucket.weights_are_finite() for bucket in self._filled)
+
+    def slots(self) -> dict[int, dict[str, Tensor]]:
+        """By each parameter's id: views of all that is kept for it, in its local shape."""
+        slots: dict[int, dict[str, Tensor]] = {id(shard.parameter): {} for shard in self.shards}
+        for bucket in self.buckets:
+            rows = {f"row{index}": row for index, row in enumerate(bucket.ring)}
+            for name, flat in {"anchor": bucket.anchor, "average": bucket.average, **rows}.items():
+                for shard, view in zip(bucket.shards, bucket.per_shard(flat), strict=True):
+                    slots[id(shard.parameter)][name] = view
+        return slots
+
+    def claim(self, marks: dict[int, Tensor]) -> bool:
+        """Whether a loaded history belongs to the weights. Those without marks have never moved."""
+        slots = self.slots()
+        for shard in self.shards:
+            key, weight = id(shard.parameter), real_view(shard.parameter)
+            if key in marks:
+                if not torch.equal(element_marks(weight).cpu(), marks[key]):
+                    return False
+            elif weight.shape == shard.shape:
+                slots[key]["anchor"].copy_(weight)
+                slots[key]["average"].copy_(weight)
+        return True
+
+    def covers(self, shards: Sequence[Shard]) -> bool:
+        return len(shards) == len(self.shards) and all(map(Shard.same_as, shards, self.shards))
+
+    def restart(self) -> None:
+        self.cursor = Cursor()
+
+    def record(self, number: int) -> bool:
+        """Store the weights as iterate `number`. If they are not finite, restart and say False."""
+        previous = self.cursor
+        if not previous.averaged:
+            for bucket in self.buckets:
+                bucket.start()
+            self.cursor = Cursor(number, averaged=1)
+            return True
+        averaged = previous.averaged + 1
+        self.cursor = Cursor(number, min(previous.residuals + 1, self.capacity), averaged)
+        for bucket in self.buckets:
+            bucket.record(self._rows_of(number), previous.after_jump, self.average_weight)
+        window = self._window()
+        finite = all(np.isfinite(bucket.gram[window]).all() for bucket in self.buckets)
+        if not finite:
+            self.restart()
+        return finite
+
+    def recompute_gram(self) -> None:
+        for number in self._numbers(self.cursor.residuals):
+            for bucket in self.buckets:
+                bucket.recompute_gram(self._rows_of(number))
+
+    def gram(self, share: Share) -> NDArray[np.float64]:
+        """Inner products of the residuals and then the moves, oldest first, zero where absent."""
+        present = np.arange(self.capacity) >= self.capacity - self.cursor.residuals
+        present = np.concatenate([present, present[:-1]])
+        total = np.zeros((len(present), len(present)))
+        source, target = self._window(), np.ix_(present, present)
+        for bucket in self._filled:
+            total[target] += share(bucket.sharding) * bucket.gram[source]
+        return total
+
+    def triangle(self, share: Share) -> NDArray[np.float64]:
+        """The R factor of the residuals, in the columns that `gram` gives them."""
+        count = self.cursor.residuals
+        padded = np.zeros((self.capacity, self.capacity))
+        if count and self._filled:
+            rows = self._basis(count)[:count]
+            factor = merge_triangles(
+                share(bucket.sharding) ** 0.5 * triangle
+                for bucket in self._filled
+                for triangle in bucket.triangles(rows)
+            )
+            padded[: len(factor), -count:] = factor
+        return padded
+
+    def slopes(self, share: Share, groups: Sequence[dict[str, Any]]) -> tuple[float, float]:
+        """The slope along the newest residual of the loss, and of the weight decay's penalty."""
+        loss = penalty = 0.0
+        for bucket in self._filled if self.cursor.residuals else ():
+            group = groups[bucket.group]
+            decay = float(group.get("weight_decay") or 0)
+            slopes = bucket.slopes(self._rows_of(self.cursor.newest)[0], with_weights=decay > 0)
+            of_gradient, of_weights = slopes.tolist()
+            loss += share(bucket.sharding) * (-1 if group.get("maximize") else 1) * of_gradient
+            penalty += share(bucket.sharding) * decay * of_weights
+        return loss, penalty
+
+    def jump(
+        self, coefficients: NDArray[np.float64], is_held: Callable[[Shard], bool], mean: Mean | None
+    ) -> None:
+        """Move the weights by a combination of the newest n residuals and n - 1 moves."""
+        rows = self._basis((len(coefficients) + 1) // 2)
+        terms = {row: c for row, c in zip(rows, coefficients.tolist(), strict=True) if c}
+        for bucket in self.buckets:
+            bucket.jump(terms, self.jump_row, [is_held(shard) for shard in bucket.shards], mean)
+
+    def keep_jump(self) -> None:
+        self.cursor.after_jump = True
+        self.cursor.averaged = 1
+
+    def undo_jump(self) -> None:
+        for bucket in self.buckets:
+            bucket.load_weights(bucket.anchor)
+
+    @property
+    def jump_row(self) -> int:
+        return self._rows_of(self.cursor.newest + 1)[1]
+
+    def _rows_of(self, number: int) -> tuple[int, int]:
+        """Rows follow from the iterate's number, so replicas use the same ones after a restart."""
+        return number % self.capacity, self.capacity + number % (self.capacity - 1)
+
+    def _numbers(self, count: int) -> range:
+        return range(self.cursor.newest - count + 1, self.cursor.newest + 1)
+
+    def _basis(self, count: int) -> list[int]:
+        pairs = [self._rows_of(number) for number in self._numbers(count)]
+        return [residual for residual, _ in pairs] + [move for _, move in pairs[1:]]
+
+    def _window(self) -> tuple[NDArray[np.intp], ...]:
+        rows = np.array(self._basis(self.cursor.residuals), dtype=np.intp)
+        return np.ix_(rows, rows)

@@ -1,0 +1,154 @@
+"""The options of `accelerate`, validated once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+ACCELERATION_TYPES = ("auto", "anderson", "anderson_normal_equation", "identity")
+HISTORY_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `accelerate` for what each means."""
+
+    acceleration_type: str
+    relaxation: float
+    wait_iterations: int
+    history_depth: int
+    store_each_nth: int | None
+    frequency: int | None
+    reg_acc: float
+    average: bool
+    history_device: Any
+    compute_device: Any
+    distributed: bool | None
+    sync_frequency: int
+    safeguard: bool | Callable[[], Any] | None
+    model: torch.nn.Module | None
+    process_group: Any
+    local_sgd: bool | None
+    history_dtype: torch.dtype | None
+    save_history: bool
+
+    def __post_init__(self) -> None:
+        self._check_type()
+        self._check_real("relaxation", allow_zero=False)
+        self._check_real("reg_acc", allow_zero=True)
+        self._check_integer("wait_iterations", 0)
+        self._check_integer("history_depth", 4 if self.acceleration_type == "auto" else 3)
+        self._check_integer("store_each_nth", 1, optional=True)
+        self._check_integer("frequency", 1, optional=True)
+        self._check_integer("sync_frequency", 1)
+        self._check_flag("average")
+        self._check_flag("save_history")
+        self._check_flag("distributed", optional=True)
+        self._check_flag("local_sgd", optional=True)
+        self._check_device("history_device")
+        self._check_device("compute_device")
+        self._check_objects()
+        self._check_combinations()
+
+    @property
+    def is_textbook(self) -> bool:
+        return self.acceleration_type.startswith("anderson")
+
+    def as_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def shared(self) -> dict[str, str]:
+        """The options that all ranks must agree on, as text."""
+        per_rank = ("history_device", "compute_device", "process_group")
+        shared = {k: v for k, v in self.as_dict().items() if k not in per_rank}
+        shared["model"] = None if self.model is None else "a module"
+        if callable(self.safeguard):
+            shared["safeguard"] = "a callable"
+        return {name: str(value) for name, value in shared.items()}
+
+    def _complaint(self, name: str, allowed: str) -> str:
+        return f"{name} must be {allowed}, got {getattr(self, name)!r}"
+
+    def _normalise(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_type(self) -> None:
+        complaint = self._complaint("acceleration_type", f"one of {ACCELERATION_TYPES}")
+        if not isinstance(self.acceleration_type, str):
+            raise TypeError(complaint)
+        if self.acceleration_type.lower() not in ACCELERATION_TYPES:
+            raise ValueError(complaint)
+        self._normalise("acceleration_type", self.acceleration_type.lower())
+
+    def _check_real(self, name: str, allow_zero: bool) -> None:
+        value = getattr(self, name)
+        complaint = self._complaint(name, f"a finite number {'>=' if allow_zero else '>'} 0")
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(complaint)
+        if not math.isfinite(value) or value < 0 or (value == 0 and not allow_zero):
+            raise ValueError(complaint)
+        self._normalise(name, float(value))
+
+    def _check_integer(self, name: str, least: int, optional: bool = False) -> None:
+        value = getattr(self, name)
+        if value is None and optional:
+            return
+        complaint = self._complaint(name, f"an integer >= {least}{' or None' if optional else ''}")
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(complaint)
+        if value < least:
+            raise ValueError(complaint)
+        self._normalise(name, int(value))
+
+    def _check_flag(self, name: str, optional: bool = False) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, bool) and not (optional and value is None):
+            allowed = "True, False or None" if optional else "True or False"
+            raise TypeError(self._complaint(name, allowed))
+
+    def _check_device(self, name: str) -> None:
+        value = getattr(self, name)
+        if value is None:
+            return
+        complaint = self._complaint(name, "None or an available device, such as 'cpu'")
+        if name == "history_device" and (isinstance(value, bool) or callable(value)):
+            raise TypeError(
+                f"{complaint}. Some AADL scripts pass safeguard as the tenth argument, where "
+                "history_device stands: pass it by keyword, as safeguard=..."
+            )
+        if isinstance(value, bool) or not isinstance(value, str | int | torch.device):
+            raise TypeError(complaint)
+        try:
+            device = torch.empty(0, device=value).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise ValueError(f"{complaint} ({str(error).splitlines()[0]})") from error
+        if device.type == "meta":
+            raise ValueError(complaint)
+        self._normalise(name, device)
+
+    def _check_objects(self) -> None:
+        if not (isinstance(self.safeguard, bool | None) or callable(self.safeguard)):
+            allowed = "None, True, False or a callable that returns the loss"
+            raise TypeError(self._complaint("safeguard", allowed))
+        if not isinstance(self.model, torch.nn.Module | None):
+            raise TypeError(self._complaint("model", "a torch.nn.Module or None"))
+        if self.process_group is not None and not isinstance(self.process_group, dist.ProcessGroup):
+            allowed = "None or a process group that this rank belongs to"
+            raise TypeError(self._complaint("process_group", allowed))
+        if self.history_dtype is not None and self.history_dtype not in HISTORY_DTYPES:
+            # float16 is left out because small differences underflow in it.
+            kind = ValueError if isinstance(self.history_dtype, torch.dtype) else TypeError
+            raise kind(self._complaint("history_dtype", f"None or one of {HISTORY_DTYPES}"))
+
+    def _check_combinations(self) -> None:
+        if self.acceleration_type == "auto" and self.reg_acc:
+            allowed = "0 with acceleration_type='auto', which regularises itself"
+            raise ValueError(self._complaint("reg_acc", allowed))
+        for name in ("local_sgd", "process_group"):
+            if self.distributed is False and getattr(self, name) not in (None, False):
+                allowed = "None with distributed=False, which never communicates"
+                raise ValueError(self._complaint(name, allowed))

@@ -1,0 +1,65 @@
+"""The counters of a run, and the schedule of stored iterates, attempts and syncs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+
+from aadl_dist.options import Options
+from aadl_dist.report import SKIP_CAUSES
+
+SHORTEST_STRIDE = 10
+LONGEST_STRIDE = 1000
+
+
+@dataclass
+class Progress:
+    """These fields are part of the checkpoint format."""
+
+    steps: int = 0
+    stride: int = SHORTEST_STRIDE
+    momentum: float = 0.0  # the largest seen
+    stored: int = 0
+    stored_at: int = 0  # the step of the newest stored iterate
+    attempts: int = 0
+    syncs: int = 0
+    bytes_exchanged: int = 0
+    jumps: int = 0
+    averages: int = 0
+    skipped: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SKIP_CAUSES, 0))
+    regime: str = "starting"
+    found_apart: bool = False  # local SGD has switched itself on
+
+    def count_stored_iterate(self, options: Options) -> tuple[bool, bool]:
+        """Whether an attempt falls on this stored iterate, and whether a sync does."""
+        period = options.frequency or 1
+        attempt = self.steps // period > self.stored_at // period
+        self.stored += 1
+        self.stored_at = self.steps
+        self.attempts += attempt
+        return attempt, attempt and self.attempts % options.sync_frequency == 0
+
+    def adopt_stride(self, options: Options, momentum: float) -> bool:
+        """Whether it changed. A stride shorter than momentum's memory makes noise look smooth."""
+        self.momentum = max(self.momentum, momentum)
+        memory = round(1 / max(1 - self.momentum, 1 / LONGEST_STRIDE))
+        previous, self.stride = self.stride, options.store_each_nth or max(SHORTEST_STRIDE, memory)
+        return self.stride != previous
+
+
+def largest_momentum(groups: Sequence[dict[str, Any]]) -> float:
+    found = [0.0]
+    for group in groups:
+        betas = group.get("betas")
+        first_beta = betas[0] if isinstance(betas, Sequence) and betas else None
+        values = (group.get("momentum"), first_beta)
+        found += [float(value) for value in values if isinstance(value, Real | Tensor)]
+    return max(found)
+
+
+def has_zero_rate(group: dict[str, Any]) -> bool:
+    rate = group.get("lr")
+    # Reading a rate that lives on a GPU would stall every step.
+    return not (isinstance(rate, Tensor) and rate.device.type != "cpu") and bool(rate == 0)

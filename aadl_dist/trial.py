@@ -1,0 +1,140 @@
+"""The loss trial: evaluate before and after a jump, and leave no trace of having done so."""
+
+import math
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from aadl_dist.distributed.collectives import Collectives
+from aadl_dist.distributed.layouts import Layout, parameters_of
+from aadl_dist.shards import local_tensor
+
+
+class Trial:
+    """Measures the mean loss over the ranks of `link`, at whatever the weights are now."""
+
+    def __init__(
+        self, loss: Callable[[], Any], with_gradients: bool, layout: Layout, link: Collectives
+    ) -> None:
+        self._loss = loss
+        self._with_gradients = with_gradients
+        self._layout = layout
+        self._link = link
+
+    def measure(self) -> float | None:
+        """None if no rank has a loss. If any rank raises, all do."""
+        failure = loss = None
+        try:
+            loss = self._evaluate()
+        except Exception as error:
+            failure = error
+        failed, has_loss, losses = self._link.all_gather(
+            [failure is not None, loss is not None, loss or 0.0]
+        ).T
+        if failure is not None:
+            raise failure
+        if failed.any():
+            ranks = [rank for rank, flag in zip(self._link.ranks, failed, strict=True) if flag]
+            raise RuntimeError(f"the loss trial raised on ranks {ranks}; the jump was not made")
+        if not has_loss.any():
+            return None
+        # fsum is exact, so every host reaches the same verdict.
+        return math.fsum(losses / has_loss.sum()) if np.isfinite(losses).all() else math.inf
+
+    def _evaluate(self) -> float | None:
+        parameters = list(parameters_of(self._layout.whole))
+        with ExitStack() as restore:
+            scene = _Scene(restore, self._with_gradients)
+            scene.keep_gradients(parameters)
+            restore.enter_context(_same_random_state(parameters))
+            # An enclosing autocast would otherwise reuse its casts of other weights.
+            torch.clear_autocast_cache()
+            restore.callback(torch.clear_autocast_cache)
+            try:
+                with scene.watching(), torch.set_grad_enabled(self._with_gradients):
+                    loss = self._loss()
+            finally:
+                self._layout.reshard()
+        if isinstance(loss, Tensor):
+            loss = loss.detach()
+            loss = loss.full_tensor() if isinstance(loss, DTensor) else loss
+        try:
+            return None if loss is None else float(loss)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                f"the safeguard must return one number or None, got {loss!r}"
+            ) from error
+
+
+class _Scene:
+    """Saves what a forward or backward may change, for each module just before it first runs."""
+
+    def __init__(self, restore: ExitStack, with_gradients: bool) -> None:
+        self._restore = restore
+        self._with_gradients = with_gradients
+        self._seen: dict[int, object] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        hook = torch.compiler.disable(lambda module, _: self._keep_module(module))
+        with nn.modules.module.register_module_forward_pre_hook(hook), warnings.catch_warnings():
+            # It warns that the hook fires twice for a compiled module, which is harmless here.
+            warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)`")
+            yield
+
+    def keep_gradients(self, parameters: Any) -> None:
+        for parameter in filter(self._is_new, parameters if self._with_gradients else ()):
+            self._keep_tensor(parameter, "grad")
+
+    def _keep_module(self, root: nn.Module) -> None:
+        if id(root) in self._seen:
+            return
+        for module in filter(self._is_new, root.modules()):
+            for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
+                self._keep_tensor(module, name)
+            self.keep_gradients(module.parameters(recurse=False))
+            self._keep_attribute(module, "training")
+            if isinstance(module, DistributedDataParallel):
+                # A no_grad forward clears it, and training would skip a broadcast of the buffers.
+                self._keep_attribute(module, "require_forward_param_sync")
+
+    def _keep_attribute(self, owner: object, name: str) -> None:
+        self._restore.callback(setattr, owner, name, getattr(owner, name))
+
+    def _keep_tensor(self, owner: object, name: str) -> None:
+        self._keep_attribute(owner, name)
+        if (tensor := getattr(owner, name)) is not None:
+            local = local_tensor(tensor)
+            self._restore.callback(_copy_back, local, local.clone())
+
+    def _is_new(self, item: object) -> bool:
+        is_new = id(item) not in self._seen
+        self._seen[id(item)] = item
+        return is_new
+
+
+def _copy_back(tensor: Tensor, saved: Tensor) -> None:
+    # Constant buffers may be expanded or inference tensors, which cannot be written.
+    if tensor.is_sparse or not torch.equal(tensor, saved):
+        tensor.copy_(saved)
+
+
+@contextmanager
+def _same_random_state(parameters: list[Tensor]) -> Iterator[None]:
+    devices = {parameter.device for parameter in parameters if parameter.device.type != "cpu"}
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in devices:
+            backend = torch.get_device_module(device)
+            restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield
