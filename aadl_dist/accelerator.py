@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from aadl_dist import guards
 from aadl_dist.averaging import BufferAverage, swapped_in
 from aadl_dist.decision import Decision, decide
 from aadl_dist.distributed.collectives import Collectives
@@ -38,7 +37,7 @@ DRIFT_WARNING = (
 )
 RUNAWAY_WARNING = (
     "aadl_dist: momentum keeps carrying the weights uphill, so it outlasts the stride and jumps "
-    "would run away. They are paused while that lasts. Set store_each_nth to 1 / (1 - momentum) "
+    "could run away. They are held back while that lasts. Set store_each_nth to 1 / (1 - momentum) "
     "or more."
 )
 FOREIGN_HISTORY_WARNING = (
@@ -209,7 +208,7 @@ class Accelerator:
         link = self.team().link if sync else Collectives()
         loss = self._loss_for_trial(closure)
         mine = self._summarise(history, finite, loss is not None, sync)
-        summary = mine.total(link.all_gather(mine.pack()))
+        summary = mine if link.alone else mine.total(link.all_gather(mine.pack()))
         if sync:
             progress.syncs += 1
             if not self._keeps_history_after_sync(summary, history):
@@ -217,11 +216,12 @@ class Accelerator:
                 return
 
         # Hosts can round a solve differently, so the first rank decides for all.
-        size = len(summary.gram)
         decision = Decision("nothing", "off", self.guard)
         if link.is_first:
             decision = decide(summary, self.options, self.guard, progress.steps, progress.stored)
-        decision = Decision.unpack(link.from_first(decision.pack(size)), size)
+        if not link.alone:
+            size = len(summary.gram)
+            decision = Decision.unpack(link.from_first(decision.pack(size)), size)
         self.guard, progress.regime = decision.guard, decision.regime
         if decision.coefficients is None:
             self._count(decision.outcome)
@@ -243,9 +243,6 @@ class Accelerator:
     def _summarise(self, history: History, finite: bool, has_trial: bool, sync: bool) -> Summary:
         team, kind = self.team(), self.options.acceleration_type
         share: Share = team.share if sync else lambda _: 1.0
-        slopes = (0.0, 0.0)
-        if kind == "auto":
-            slopes = history.slopes(share, self.layout.owner.param_groups)
         return Summary(
             residuals=history.cursor.residuals,
             finite=finite,
@@ -253,8 +250,7 @@ class Accelerator:
             momentum=self._momentum(),
             precision=history.precision,
             drift=0 if self.trains_apart else team.drift_token(history),
-            loss_slope=slopes[0],
-            penalty_slope=slopes[1],
+            slopes=history.slopes(share, self.layout.owner.param_groups),
             gram=history.gram(share),
             triangle=history.triangle(share) if kind == "anderson" else np.zeros((0, 0)),
         )
@@ -263,12 +259,14 @@ class Accelerator:
         """A state dict aliases the history, so one kept past a change must not pass for valid."""
         while self.exported_marks:
             if (marks := self.exported_marks.pop()()) is not None:
-                marks.bitwise_not_()
+                marks.add_(1)
 
     def _record(self, history: History) -> bool:
         self._expire_exports()
         self._note_stepped()
-        finite = history.record(self.progress.stored)
+        with_slopes = self.options.acceleration_type == "auto"
+        groups = self.layout.owner.param_groups if with_slopes else None
+        finite = history.record(self.progress.stored, groups)
         if finite:
             self.buffers.update(history.average_weight)
         return finite
@@ -331,7 +329,7 @@ class Accelerator:
             self.guard.shrink()
         elif outcome == "no_loss":
             self.guard.jump_length = 0.0
-        if self.guard.uphill >= guards.UPHILL_WARNING:
+        if progress.regime == "coasting":
             self._warn_once(RUNAWAY_WARNING)
 
     def _note_stepped(self) -> None:

@@ -18,13 +18,15 @@ class BufferAverage:
         self._model = model
         self.values: list[Tensor] = []
 
-    def live(self) -> list[Tensor]:
+    def all(self) -> list[Tensor]:
         buffers = () if self._model is None else self._model.buffers()
-        dense = (b for b in buffers if b.is_floating_point() and b.layout == torch.strided)
-        return [local_tensor(buffer) for buffer in dense]
+        return [local_tensor(buffer) for buffer in buffers if buffer.layout == torch.strided]
+
+    def live(self) -> list[Tensor]:
+        return [buffer for buffer in self.all() if buffer.is_floating_point()]
 
     def fits(self) -> bool:
-        return _kinds(self.values) == _kinds(self.live())
+        return [value.shape for value in self.values] == [buffer.shape for buffer in self.live()]
 
     def copies(self) -> list[Tensor]:
         with torch.inference_mode(False):
@@ -33,20 +35,19 @@ class BufferAverage:
             ]
 
     def load(self, saved: list[Tensor]) -> None:
-        self.values = self.copies()
-        if [value.shape for value in self.values] == [value.shape for value in saved]:
-            for value, source in zip(self.values, saved, strict=True):
-                value.copy_(source)
+        """It leaves the model alone, which may still be half built while a pickle is read."""
+        self.values = [value.clone() for value in saved]
 
     def update(self, weight: float) -> None:
         if weight == 1 or not self.fits():
             self.values = self.copies()
             return
-        for average, buffer in zip(self.values, self.live(), strict=True):
+        for index, buffer in enumerate(self.live()):
+            average = self.values[index].to(buffer.device)
             buffer = buffer.to(average.dtype)
             # Masks hold infinities, whose mean by interpolation would be NaN.
             mean = average.lerp(buffer, weight)
-            torch.where(mean.isfinite(), mean, buffer, out=average)
+            self.values[index] = torch.where(mean.isfinite(), mean, buffer)
 
 
 @contextmanager
@@ -65,14 +66,11 @@ def swapped_in(
             if history is not None and history.cursor.averaged and _still_fits(history.shards):
                 for shard in history.shards:
                     set_aside[id(shard.parameter)] = _keep(restore, shard.parameter)
-                for bucket in history.buckets:
-                    if history.cursor.after_jump:
-                        bucket.load_weights(bucket.anchor, bucket.ring[history.jump_row])
-                    else:
-                        bucket.load_weights(bucket.average)
+                history.load_average()
+                for buffer in buffers.all():
+                    _keep(restore, buffer)
                 if buffers.fits():
                     for buffer, average in zip(buffers.live(), buffers.values, strict=True):
-                        _keep(restore, buffer)
                         _write(buffer, average)
             layout.publish()
         restore.callback(layout.reshard)
@@ -87,15 +85,11 @@ def _keep(restore: ExitStack, tensor: Tensor) -> Tensor:
 
 def _write(tensor: Tensor, values: Tensor) -> None:
     view = real_view(tensor)
-    # An expanded constant cannot be written, and need not be.
-    if view.is_contiguous() or 0 not in view.stride():
+    # Constants made by `expand` or in inference mode cannot be written, and need not be.
+    if not view.is_inference() and (view.is_contiguous() or 0 not in view.stride()):
         view.copy_(values)
     torch.clear_autocast_cache()
 
 
 def _still_fits(shards: Sequence[Shard]) -> bool:
     return all(shard.same_as(Shard.of(*shard[:3])) for shard in shards)
-
-
-def _kinds(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.device]]:
-    return [(tensor.shape, tensor.device) for tensor in tensors]

@@ -43,6 +43,7 @@ class Bucket:
             self.average = self.anchor.new_zeros(size, dtype=wide)
             self.ring = self.anchor.new_zeros(rows, size, dtype=options.history_dtype or wide)
         self.gram = np.zeros((rows, rows))
+        self.slopes = np.zeros((2, 2))
 
     @property
     def nbytes(self) -> int:
@@ -60,47 +61,45 @@ class Bucket:
         return [part.view(shard.shape) for part, shard in zip(parts, self.shards, strict=True)]
 
     def start(self) -> None:
-        """Make the weights the anchor and the average."""
+        """Make the weights the anchor."""
         for slot, weight in zip(self.per_shard(self.anchor), self.weights(), strict=True):
             slot.copy_(weight)
-        self.average.copy_(self.anchor)
 
-    def record(self, rows: tuple[int, int], after_jump: bool, average_weight: float) -> None:
-        """In one pass: store the residual and the move, and update anchor, average and Gram."""
+    def record(self, rows: tuple[int, int], after_jump: bool, witnesses: int) -> None:
+        """In one pass: store the residual and the move, and update the anchor and the Gram.
+
+        `slopes` gets their products with the first `witnesses` of the gradient and the weights.
+        """
+        gradients = [shard.gradient() for shard in self.shards] if witnesses else []
         weights = self.weights()
         scratch = self._scratch()
-        products = []
+        products, slopes = [], []
         for chunk in self._chunks:
             iterate = chunk.read(weights).to(self._device, self.work_dtype)
             ring = self.ring[:, chunk.span]
             residual, move = ring[rows[0]], ring[rows[1]]
-            anchor, average = self.anchor[chunk.span], self.average[chunk.span]
+            anchor = self.anchor[chunk.span]
             if after_jump:
-                # The move's row holds the jump, and the average restarts from where it landed.
+                # The move's row holds the jump, which must not leak into the residual.
                 difference = torch.sub(iterate, anchor, out=scratch[: len(anchor)])
                 torch.sub(difference, move, out=residual)
                 move.copy_(difference)
-                torch.add(iterate, residual, alpha=average_weight - 1, out=average)
             else:
                 residual.copy_(torch.sub(iterate, anchor, out=move))
-                average.lerp_(iterate.to(average.dtype), average_weight)
             anchor.copy_(iterate)
-            products.append(_products(self._for_products(ring), rows))
+            ring = self._for_products(ring)
+            if witnesses:
+                vectors = [chunk.read(gradients), iterate][:witnesses]
+                slopes += [_products(ring, rows, self._for_products(v)[None]) for v in vectors]
+            products.append(_products(ring, rows, ring))
         self._set_gram(rows, products)
+        self.slopes[:] = 0
+        for index in range(witnesses if slopes else 0):
+            self.slopes[index] = _total(slopes[index::witnesses])[:, 0]
 
     def recompute_gram(self, rows: tuple[int, int]) -> None:
         """The same sums as `record`, in the same order, so a resumed run is bitwise equal."""
-        self._set_gram(rows, [_products(ring, rows) for ring in self._ring_chunks()])
-
-    def slopes(self, row: int, with_weights: bool) -> NDArray[np.float64]:
-        """The products of a row with the gradient and, if asked, with the anchor."""
-        gradients = [shard.gradient() for shard in self.shards]
-        partial_sums = []
-        for chunk in self._chunks:
-            residual = self._for_products(self.ring[row, chunk.span])
-            others = [chunk.read(gradients), self.anchor[chunk.span]][: 1 + with_weights]
-            partial_sums.append(torch.stack([self._for_products(x).dot(residual) for x in others]))
-        return np.pad(_total(partial_sums), (0, 1 - with_weights))
+        self._set_gram(rows, [_products(ring, rows, ring) for ring in self._ring_chunks()])
 
     def triangles(self, rows: Sequence[int]) -> Iterator[NDArray[np.float64]]:
         """Each chunk's R factor, with the given rows as its columns."""
@@ -137,12 +136,23 @@ class Bucket:
                 stored.copy_(jump)
             chunk.add(weights, stored.to(self._weights_device), held)
 
-    def load_weights(self, flat: Tensor, offset: Tensor | None = None) -> None:
-        """Set the weights to `flat`, or to `flat + offset`."""
+    def load_weights(self, flat: Tensor, row: int = 0, scale: float = 0) -> None:
+        """Set the weights to `flat`, plus a multiple of a row."""
         weights = self.weights()
         for chunk in self._chunks:
             values = flat[chunk.span]
-            chunk.write(weights, values if offset is None else values + offset[chunk.span])
+            chunk.write(
+                weights, values.add(self.ring[row, chunk.span], alpha=scale) if scale else values
+            )
+
+    def set_average(self, row: int, scale: float) -> None:
+        """To the anchor, plus a multiple of a row."""
+        for span in (chunk.span for chunk in self._chunks):
+            self.average[span].copy_(self.anchor[span]).add_(self.ring[row, span], alpha=scale)
+
+    def update_average(self, weight: float) -> None:
+        for span in (chunk.span for chunk in self._chunks):
+            self.average[span].lerp_(self.anchor[span].to(self.average.dtype), weight)
 
     def average_across_ranks(self, mean: Mean) -> None:
         weights = self.weights()
@@ -168,16 +178,17 @@ class Bucket:
             self.gram[row] = self.gram[:, row] = total
 
 
-def _products(ring: Tensor, rows: tuple[int, int]) -> Tensor:
+def _products(ring: Tensor, rows: tuple[int, int], others: Tensor) -> Tensor:
     first, second = rows
     pair = ring[first : second + 1 : second - first]
     # With `out`, an enclosing autocast leaves the product in full precision.
-    return torch.mm(pair, ring.T, out=ring.new_empty(2, len(ring)))
+    return torch.mm(pair, others.T, out=ring.new_empty(2, others.shape[0]))
 
 
+@np.errstate(invalid="ignore")
 def _total(partial_sums: list[Tensor]) -> NDArray[np.float64]:
     """Chunks are added in float64: one float32 sum of 10⁷ products keeps only three digits."""
-    return torch.stack(partial_sums).cpu().double().sum(0).numpy()
+    return torch.stack(partial_sums).cpu().numpy().sum(0, dtype=np.float64)
 
 
 def _widen(values: Tensor) -> Tensor:

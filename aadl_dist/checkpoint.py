@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from aadl_dist.accelerator import Accelerator
+from aadl_dist.distributed.fsdp import is_flattened
 from aadl_dist.distributed.layouts import parameters_of
 from aadl_dist.fingerprints import element_marks
 from aadl_dist.guards import Guard
@@ -57,6 +58,7 @@ def export_header(accelerator: Accelerator, with_history: bool) -> Entry:
     return entry
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
     """For each parameter that this rank steps, in order: views of its history."""
@@ -78,6 +80,10 @@ def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
     def entry(parameter: Tensor) -> Entry:
         tensors = {PREFIX + name: view for name, view in slots[id(parameter)].items()}
         tensors[MARKS] = _marks(accelerator, parameter)
+        if is_flattened(parameter):
+            # FSDP1 gathers a parameter's state in one buffer, of one dtype.
+            tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
+        accelerator.exported_marks.append(weakref.ref(tensors[MARKS]))
         return {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
 
     return [
@@ -186,12 +192,7 @@ def _marks(accelerator: Accelerator, parameter: Tensor) -> Tensor:
     marks = (accelerator.unchecked_marks or {}).get(id(parameter))
     if marks is not None:
         return marks.to(parameter.device, copy=True)
-    with torch.inference_mode(False):
-        marks = element_marks(
-            accelerator.unaveraged_weights.get(id(parameter), real_view(parameter))
-        )
-    accelerator.exported_marks.append(weakref.ref(marks))
-    return marks
+    return element_marks(accelerator.unaveraged_weights.get(id(parameter), real_view(parameter)))
 
 
 def _parse(text: Any) -> Entry:

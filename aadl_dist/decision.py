@@ -1,6 +1,6 @@
 """From the ranks' total summary to one verdict: skip, average, or jump with these coefficients."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from aadl_dist import guards, mixing
 from aadl_dist.guards import Guard
 from aadl_dist.mixing import Array, Window
 from aadl_dist.options import Options
+from aadl_dist.progress import memory_of
 from aadl_dist.report import REGIMES, SKIP_CAUSES
 from aadl_dist.summary import Summary
 
@@ -26,8 +27,8 @@ class Decision:
     def pack(self, size: int) -> Array:
         coefficients = np.zeros(0) if self.coefficients is None else self.coefficients
         header = [OUTCOMES.index(self.outcome), list(REGIMES).index(self.regime), len(coefficients)]
-        padded = np.pad(coefficients, (0, size - len(coefficients)))
-        return np.concatenate([header, padded, astuple(self.guard)])
+        padding = np.zeros(size - len(coefficients))
+        return np.concatenate([header, coefficients, padding, list(vars(self.guard).values())])
 
     @classmethod
     def unpack(cls, numbers: Array, size: int) -> "Decision":
@@ -57,11 +58,15 @@ def _decide(summary: Summary, options: Options, guard: Guard, steps: int, number
         return Decision("short_history", "starting", replace(guard, jump_length=0.0))
 
     window = Window(summary.gram, summary.residuals)
-    guard.judge_last_jump(window, number)
+    is_open = kind == "auto" and guard.jump_length > 0
+    (residual, move), (residual_penalty, move_penalty) = summary.slopes.tolist()
+    jump_is_uphill = guards.is_uphill(move - residual, move_penalty - residual_penalty)
+    guard.judge_last_jump(window, number, jump_is_uphill)
     if not window.norm(window.newest):
         return Decision("stalled", "stalled", guard)
     coherence = guards.coherence(window)
-    regime = "smooth" if coherence >= guards.GATE_COSINE else "noisy"
+    gate = guards.OPEN_GATE_COSINE if is_open else guards.GATE_COSINE
+    regime = "smooth" if coherence >= gate else "noisy"
     if steps <= options.wait_iterations:
         return Decision("waiting", regime, guard)
     if options.average and enough_to_tell and coherence < guards.NOISE_COSINE:
@@ -72,10 +77,13 @@ def _decide(summary: Summary, options: Options, guard: Guard, steps: int, number
     if kind == "auto":
         if regime == "noisy":
             return Decision("noisy", regime, guard)
-        # Weight decay may rightly pull against the loss, so both readings must agree.
-        guard.watch_slope(summary.loss_slope > 0 and summary.loss_slope + summary.penalty_slope > 0)
+        memory = memory_of(summary.momentum)
+        covered = summary.momentum > 0 and (options.store_each_nth or memory) >= memory
+        guard.watch_slope(window, guards.is_uphill(residual, residual_penalty), covered)
+        if guard.coasting >= guards.COASTING_WARNING:
+            return Decision("uphill", "coasting", guard)
         if guard.uphill >= guards.UPHILL_PAUSE:
-            return Decision("uphill", "coasting" if guard.uphill > 8 else regime, guard)
+            return Decision("uphill", regime, guard)
         jump = mixing.damped_jump(window, guard.radius)
     else:
         jump = mixing.textbook_jump(window, _weights(summary, window, options), options.relaxation)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from aadl_dist.mixing import Array, Window
 
 GATE_COSINE = 0.6
+# A jump itself turns the next residual, so an open gate stays open on less.
+OPEN_GATE_COSINE = 0.4
 NOISE_COSINE = 0.3
 
 FIRST_RADIUS = 2.0
@@ -13,7 +15,9 @@ GREATEST_RADIUS = 1e4
 TURNED_BACK_COSINE = -0.7
 
 UPHILL_PAUSE = 2
-UPHILL_WARNING = 16
+MOST_UPHILL = 16
+COASTING_COSINE = 0.5
+COASTING_WARNING = 12
 
 
 def coherence(window: Window) -> float:
@@ -25,23 +29,35 @@ def coherence(window: Window) -> float:
     return max(window.cosine(residual, window.newest) for residual in older)
 
 
+def is_uphill(loss_slope: float, penalty_slope: float) -> bool:
+    """Weight decay may rightly pull against the loss, so it must be uphill with and without."""
+    return loss_slope > 0 and loss_slope + penalty_slope > 0
+
+
 @dataclass
 class Guard:
     """What is remembered between attempts. These fields are part of the checkpoint format."""
 
     radius: float = FIRST_RADIUS  # the longest jump, in units of the newest residual
-    uphill: float = 0
+    uphill: float = 0  # rises with strides that end uphill, and falls with the others
+    coasting: float = 0  # likewise, for those that also keep their direction
     # The jump that awaits judgement. A length of 0 means that there is none.
     jump_length: float = 0.0
     jump_residual: float = 0.0
     jump_number: float = 0
 
-    def watch_slope(self, uphill: bool) -> None:
+    def watch_slope(self, window: Window, uphill: bool, momentum_is_covered: bool) -> None:
         """Coherent strides that keep ending uphill are inertia, which jumps would pump up."""
-        self.uphill = min(self.uphill + 1, UPHILL_WARNING) if uphill else max(self.uphill - 2, 0)
+        self.uphill = min(self.uphill + 1, MOST_UPHILL) if uphill else max(self.uphill - 2, 0)
+        carried = window.cosine(window.residuals[-2], window.newest) > COASTING_COSINE
+        rises = uphill and carried and not momentum_is_covered
+        self.coasting = min(self.coasting + 1, MOST_UPHILL) if rises else max(self.coasting - 1, 0)
 
-    def judge_last_jump(self, window: Window, number: int) -> None:
-        """Shrink the radius after a jump that overshot; grow it after one that it held back."""
+    def judge_last_jump(self, window: Window, number: int, ended_uphill: bool) -> None:
+        """Shrink the radius after a jump that overshot; grow it after one that it held back.
+
+        Momentum can hide an overshoot from the residual, but not from the gradient.
+        """
         if not self.jump_length:
             return
         age = number - int(self.jump_number)
@@ -51,6 +67,8 @@ class Guard:
             turned_back = window.cosine(window.moves[-age] - after, after) < TURNED_BACK_COSINE
         if turned_back or window.norm(after) > 2 * self.jump_residual:
             self.shrink()
+        elif ended_uphill and age == 1:
+            self.radius = max(self.radius / 2, LEAST_RADIUS)
         elif self.jump_length > self.radius / 2:
             self.radius = min(1.5 * self.radius, GREATEST_RADIUS)
         self.jump_length = 0.0

@@ -8,6 +8,9 @@ Stride k starts at x_k and ends at the stored iterate g_k. The history holds
 
 so u_k - r_k is the jump that began stride k. Between a jump and the next stored iterate, the row
 that u_k is about to take holds that jump. The anchor stays put, which makes undoing it exact.
+
+The running average is stored only from its third iterate on. Until then it follows from the anchor
+and one row, so a run that jumps at every stride never pays for it.
 """
 
 from collections import defaultdict
@@ -28,6 +31,7 @@ from aadl_dist.shards import Shard, real_view
 
 # How much an element counts in a sum over ranks, given its sharding: 1 / its number of copies.
 Share = Callable[[Hashable], float]
+Groups = Sequence[dict[str, Any]]
 
 
 @dataclass
@@ -96,18 +100,27 @@ class History:
     def restart(self) -> None:
         self.cursor = Cursor()
 
-    def record(self, number: int) -> bool:
-        """Store the weights as iterate `number`. If they are not finite, restart and say False."""
+    def record(self, number: int, groups: Groups | None) -> bool:
+        """Store the weights as iterate `number`. If they are not finite, restart and say False.
+
+        Given the parameter groups, it also measures what `slopes` reports.
+        """
         previous = self.cursor
         if not previous.averaged:
             for bucket in self.buckets:
                 bucket.start()
             self.cursor = Cursor(number, averaged=1)
             return True
+        if previous.averaged == 2:
+            for bucket in self.buckets:
+                bucket.set_average(*self._young_average())
         averaged = previous.averaged + 1
         self.cursor = Cursor(number, min(previous.residuals + 1, self.capacity), averaged)
         for bucket in self.buckets:
-            bucket.record(self._rows_of(number), previous.after_jump, self.average_weight)
+            witnesses = 0 if groups is None else 1 + bool(groups[bucket.group].get("weight_decay"))
+            bucket.record(self._rows_of(number), previous.after_jump, witnesses)
+            if averaged > 2:
+                bucket.update_average(self.average_weight)
         window = self._window()
         finite = all(np.isfinite(bucket.gram[window]).all() for bucket in self.buckets)
         if not finite:
@@ -143,17 +156,15 @@ class History:
             padded[: len(factor), -count:] = factor
         return padded
 
-    def slopes(self, share: Share, groups: Sequence[dict[str, Any]]) -> tuple[float, float]:
-        """The slope along the newest residual of the loss, and of the weight decay's penalty."""
-        loss = penalty = 0.0
-        for bucket in self._filled if self.cursor.residuals else ():
+    @np.errstate(invalid="ignore")
+    def slopes(self, share: Share, groups: Groups) -> NDArray[np.float64]:
+        """Rows: the loss and the weight decay's penalty. Columns: the newest residual and move."""
+        total = np.zeros((2, 2))
+        for bucket in self._filled:
             group = groups[bucket.group]
-            decay = float(group.get("weight_decay") or 0)
-            slopes = bucket.slopes(self._rows_of(self.cursor.newest)[0], with_weights=decay > 0)
-            of_gradient, of_weights = slopes.tolist()
-            loss += share(bucket.sharding) * (-1 if group.get("maximize") else 1) * of_gradient
-            penalty += share(bucket.sharding) * decay * of_weights
-        return loss, penalty
+            factors = [[-1 if group.get("maximize") else 1], [float(group.get("weight_decay") or 0)]]
+            total += share(bucket.sharding) * bucket.slopes * factors
+        return total
 
     def jump(
         self, coefficients: NDArray[np.float64], is_held: Callable[[Shard], bool], mean: Mean | None
@@ -162,7 +173,7 @@ class History:
         rows = self._basis((len(coefficients) + 1) // 2)
         terms = {row: c for row, c in zip(rows, coefficients.tolist(), strict=True) if c}
         for bucket in self.buckets:
-            bucket.jump(terms, self.jump_row, [is_held(shard) for shard in bucket.shards], mean)
+            bucket.jump(terms, self._jump_row, [is_held(shard) for shard in bucket.shards], mean)
 
     def keep_jump(self) -> None:
         self.cursor.after_jump = True
@@ -172,8 +183,21 @@ class History:
         for bucket in self.buckets:
             bucket.load_weights(bucket.anchor)
 
+    def load_average(self) -> None:
+        for bucket in self.buckets:
+            if self.cursor.averaged > 2:
+                bucket.load_weights(bucket.average)
+            else:
+                bucket.load_weights(bucket.anchor, *self._young_average())
+
+    def _young_average(self) -> tuple[int, float]:
+        """The row, and the multiple of it, by which the average differs from the anchor."""
+        if self.cursor.averaged == 2:
+            return self._rows_of(self.cursor.newest)[0], self.average_weight - 1
+        return self._jump_row, float(self.cursor.after_jump)
+
     @property
-    def jump_row(self) -> int:
+    def _jump_row(self) -> int:
         return self._rows_of(self.cursor.newest + 1)[1]
 
     def _rows_of(self, number: int) -> tuple[int, int]:

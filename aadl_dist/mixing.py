@@ -18,6 +18,8 @@ Array = NDArray[np.float64]
 
 # Directions of the history whose squared length is below this share are taken for rounding.
 NULL_DIRECTION = 1e-4
+# The share of the newest residual that is repeated, to advance directions outside the history.
+OVERRELAXATION = 0.25
 
 
 class Window:
@@ -27,8 +29,9 @@ class Window:
         capacity = (len(full_gram) + 1) // 2
         first = capacity - count
         kept = [*range(first, capacity), *range(capacity + first, 2 * capacity - 1)]
-        self.gram = full_gram[np.ix_(kept, kept)]
-        self.residuals, self.moves = np.split(np.eye(len(kept)), [count])
+        self.gram = full_gram[kept][:, kept]
+        basis = np.eye(len(kept))
+        self.residuals, self.moves = basis[:count], basis[count:]
         self.newest = self.residuals[-1]
 
     def products(self, left: Array, right: Array) -> Array:
@@ -36,6 +39,9 @@ class Window:
 
     def norm(self, vector: Array) -> float:
         return math.sqrt(max(float(self.products(vector, vector)), 0.0))
+
+    def norms(self, vectors: Array) -> Array:
+        return np.sqrt(self.products(vectors, vectors).diagonal().clip(min=0))
 
     def cosine(self, left: Array, right: Array) -> float:
         lengths = self.norm(left) * self.norm(right)
@@ -60,7 +66,7 @@ def weights_by_qr(factor: Array, ridge: float, precision: float) -> Array:
 def weights_by_normal_equation(window: Window, ridge: float, precision: float) -> Array:
     """The same γ from the Gram matrix, which squares the condition number."""
     differences = np.diff(window.residuals, axis=0)
-    scale = _column_scale(np.array([window.norm(r) for r in window.residuals]), ridge)
+    scale = _column_scale(window.norms(window.residuals), ridge)
     matrix = window.products(differences, differences) + ridge * np.eye(len(scale))
     inverse = linalg.pinvh(matrix / np.outer(scale, scale), atol=2 * precision, rtol=0)
     return inverse @ (window.products(differences, window.newest) / scale) / scale
@@ -81,21 +87,21 @@ def damped_jump(window: Window, radius: float) -> Array:
     """
     change = -np.diff(window.residuals, axis=0)
     steps = window.moves + change
-    lengths = np.array([[window.norm(step) or math.inf] for step in steps])
+    lengths = window.norms(steps)[:, None]
+    lengths[lengths == 0] = math.inf
     steps, change, moves = steps / lengths, change / lengths, window.moves / lengths
 
-    spread, directions = linalg.eigh(window.products(steps, steps))
+    spread, directions = np.linalg.eigh(window.products(steps, steps))
     real = spread > NULL_DIRECTION * spread[-1]
-    if not real.any():
-        return np.zeros_like(window.newest)
     orthonormal = (directions[:, real] / np.sqrt(spread[real])).T
     curvature = window.products(orthonormal @ steps, orthonormal @ change)
-    modes = linalg.eigh(curvature + curvature.T)[1].T @ orthonormal
+    modes = np.linalg.eigh(curvature + curvature.T)[1].T @ orthonormal
 
-    stiffness = np.array([window.norm(vector) for vector in modes @ change])
+    stiffness = window.norms(modes @ change)
     distances = window.products(modes @ steps, window.newest) / (stiffness + 1 / radius)
     jump = distances @ modes @ moves
-    return jump if window.products(jump, window.newest) >= 0 else -jump
+    forwards = jump if window.products(jump, window.newest) >= 0 else -jump
+    return forwards + OVERRELAXATION * window.newest
 
 
 def jump_to_mean(window: Window) -> Array:

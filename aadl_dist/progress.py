@@ -44,9 +44,13 @@ class Progress:
     def adopt_stride(self, options: Options, momentum: float) -> bool:
         """Whether it changed. A stride shorter than momentum's memory makes noise look smooth."""
         self.momentum = max(self.momentum, momentum)
-        memory = round(1 / max(1 - self.momentum, 1 / LONGEST_STRIDE))
+        memory = memory_of(self.momentum)
         previous, self.stride = self.stride, options.store_each_nth or max(SHORTEST_STRIDE, memory)
         return self.stride != previous
+
+
+def memory_of(momentum: float) -> int:
+    return round(1 / max(1 - momentum, 1 / LONGEST_STRIDE))
 
 
 def largest_momentum(groups: Sequence[dict[str, Any]]) -> float:

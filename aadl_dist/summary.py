@@ -18,8 +18,7 @@ class Summary:
     momentum: float
     precision: float
     drift: int
-    loss_slope: float
-    penalty_slope: float
+    slopes: Array
     gram: Array
     triangle: Array  # the residuals' R factor; empty unless the solver is QR
     alike: bool = True  # not sent: whether all ranks reported the same Gram matrix
@@ -27,10 +26,11 @@ class Summary:
     def pack(self) -> Array:
         return np.concatenate([np.ravel(getattr(self, field.name)) for field in fields(self)[:-1]])
 
+    @np.errstate(invalid="ignore")
     def total(self, rows: Array) -> "Summary":
         """Combine every rank's packed summary. Ranks use the residuals that all of them have."""
-        scalars, grams, triangles = np.split(rows, [8, 8 + self.gram.size], axis=1)
-        residuals, finite, has_trial, momentum, precision, drift, loss, penalty = scalars.T
+        scalars, slopes, grams, triangles = np.split(rows, [6, 10, 10 + self.gram.size], axis=1)
+        residuals, finite, has_trial, momentum, precision, drift = scalars.T
         triangle = self.triangle
         if triangle.size and np.isfinite(triangles).all():
             triangle = merge_triangles(triangles.reshape(-1, *triangle.shape))
@@ -41,8 +41,7 @@ class Summary:
             momentum=float(momentum.max()),
             precision=float(precision.max()),
             drift=sum(map(int, drift)) % DIGEST_MODULUS,
-            loss_slope=sum(loss.tolist()),
-            penalty_slope=sum(penalty.tolist()),
+            slopes=slopes.sum(0).reshape(self.slopes.shape),
             gram=grams.sum(0).reshape(self.gram.shape),
             triangle=triangle,
             alike=bool((grams == grams[0]).all()),

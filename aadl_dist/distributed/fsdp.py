@@ -47,12 +47,9 @@ def _reshard_flattened(module: FullyShardedDataParallel) -> None:
     handle = module._handle
     if handle is None or module.training_state.name == "SUMMON_FULL_PARAMS":
         return
-    shard = getattr(handle.flat_param, "_local_shard", None)  # absent before the first forward
-    if shard is None:
-        return
-    unsharded = handle.flat_param.data_ptr() != shard.data_ptr()
-    if unsharded or handle._use_orig_params:
-        handle.reshard(unsharded and handle.uses_sharded_strategy)
-    if unsharded:
-        handle.post_reshard()
+    if hasattr(handle.flat_param, "_local_shard"):  # absent before the first forward
+        was_unsharded = handle.flat_param.data_ptr() != handle.flat_param._local_shard.data_ptr()
+        handle.reshard(handle.uses_sharded_strategy)
+        if was_unsharded:
+            handle.post_reshard()
         handle._prefetched = False

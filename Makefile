@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# The loopback address, because --standalone stalls on a host name that does not resolve.
+TORCHRUN = $(BIN)/torchrun --standalone --local-addr=127.0.0.1
+
+.PHONY: demo test bench notebooks
+
+demo: $(VENV)/examples.installed
+	OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node=2 examples/demo.py
+
+test: $(VENV)/test.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+bench: $(VENV)/examples.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+notebooks: $(VENV)/test.installed
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/examples.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[examples]"
+	touch $@
+
+$(VENV)/test.installed: $(VENV)/examples.installed
+	$(BIN)/python -m pip install --editable ".[examples,test]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Speed, quality and cost measurements. Run `python -m benchmarks --help`."""

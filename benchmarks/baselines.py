@@ -1,0 +1,63 @@
+"""Other ways to speed a run up. Each is a step post hook."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+
+
+class Periodic:
+    """Calls `update` with the flat weights every `stride` steps, and takes on what it returns."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, stride: int = 10) -> None:
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._stride = stride
+        self._steps = 0
+        optimizer.register_step_post_hook(self._after_step)
+
+    def update(self, weights: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def _after_step(self, *_: Any) -> None:
+        self._steps += 1
+        if self._steps % self._stride == 0:
+            weights = self.update(parameters_to_vector(self._parameters))
+            parts = weights.split([parameter.numel() for parameter in self._parameters])
+            for parameter, part in zip(self._parameters, parts, strict=True):
+                parameter.copy_(part.view_as(parameter))
+
+
+class DenseAnderson(Periodic):
+    """Stack the iterates and call `lstsq`, with each jump overwriting its iterate, as AADL does."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, stride: int = 10, depth: int = 6) -> None:
+        super().__init__(optimizer, stride)
+        self._iterates: deque[Tensor] = deque(maxlen=depth)
+
+    def update(self, weights: Tensor) -> Tensor:
+        self._iterates.append(weights)
+        stacked = torch.stack(list(self._iterates), dim=1)
+        if len(self._iterates) >= 3 and stacked.isfinite().all():
+            residuals = stacked.diff(dim=1)
+            mix = torch.linalg.lstsq(residuals.diff(dim=1), residuals[:, -1:]).solution
+            self._iterates[-1] = weights - (residuals[:, 1:] @ mix).squeeze(1)
+        return self._iterates[-1]
+
+
+class OuterNesterov(Periodic):
+    """Treat each stride as one gradient of an outer SGD with Nesterov momentum."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, rate: float = 0.7, momentum: float = 0.5
+    ) -> None:
+        super().__init__(optimizer)
+        self._outer = parameters_to_vector(self._parameters).detach()
+        self._optimizer = torch.optim.SGD([self._outer], rate, momentum, nesterov=True)
+
+    def update(self, weights: Tensor) -> Tensor:
+        self._outer.grad = self._outer - weights
+        self._optimizer.step()
+        return self._outer

@@ -1,0 +1,111 @@
+"""Mini-batch problems, scored by their held-out loss."""
+
+import gzip
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d, cross_entropy
+from torchvision import datasets
+
+Data = tuple[Tensor, Tensor]
+
+
+@cache
+def fashion_mnist(root: Path) -> tuple[Data, Data]:
+    def read(name: str, header: int) -> Tensor:
+        content = gzip.decompress((root / f"{name}-ubyte.gz").read_bytes())
+        return torch.tensor(np.frombuffer(content, np.uint8, offset=header))
+
+    def split(name: str) -> Data:
+        images = read(f"{name}-images-idx3", 16).view(-1, 1, 28, 28) / 255
+        return (avg_pool2d(images, 2).flatten(1) - 0.29) / 0.35, read(
+            f"{name}-labels-idx1", 8
+        ).long()
+
+    return split("train"), split("t10k")
+
+
+@cache
+def cifar10(root: Path) -> tuple[Data, Data]:
+    def split(name: str) -> Data:
+        folder = datasets.ImageFolder(root / name)
+        pixels = torch.from_numpy(np.stack([np.asarray(image) for image, _ in folder]))
+        images = avg_pool2d(pixels.permute(0, 3, 1, 2) / 255, 2)
+        return (images - 0.47) / 0.25, torch.tensor(folder.targets)
+
+    images, labels = split("test")
+    return split("train"), (images[::2], labels[::2])
+
+
+@cache
+def characters(_: Path) -> tuple[Data, Data]:
+    """Windows of 32 characters from the standard library; every tenth module is held out."""
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+
+    def split(held_out: bool, spacing: int) -> Data:
+        text = b"".join(p.read_bytes() for i, p in enumerate(modules) if (i % 10 == 0) == held_out)
+        windows = (
+            torch.tensor(np.frombuffer(text, np.uint8)).long().clamp(max=127).unfold(0, 33, spacing)
+        )
+        return windows[:, :-1], windows[:, 1:]
+
+    return split(False, 1), split(True, 400)
+
+
+def perceptron() -> nn.Module:
+    return nn.Sequential(nn.Linear(196, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def convolutional() -> nn.Module:
+    blocks = [
+        nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(b), nn.ReLU())
+        for a, b in [(3, 16), (16, 32), (32, 64)]
+    ]
+    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(256, 10))
+
+
+class CharacterTransformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(128, 48)
+        self.position = nn.Parameter(0.02 * torch.randn(32, 48))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(48, 4, 192, 0.0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(48), nn.Linear(48, 128))
+        self.mask = nn.Transformer.generate_square_subsequent_mask(32)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        hidden = self.embedding(tokens) + self.position
+        for layer in self.layers:
+            hidden = layer(hidden, self.mask, is_causal=True)
+        return self.head(hidden)
+
+
+def loss_on(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+    return cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+
+@dataclass(frozen=True)
+class NoisyTask:
+    load: Callable[[Path], tuple[Data, Data]]
+    build: Callable[[], nn.Module]
+    batch: int
+    steps: int
+    constant_rate: float
+    decaying_rate: float
+    adamw: bool = False
+
+
+TASKS = {
+    "fashion": NoisyTask(fashion_mnist, perceptron, 128, 5000, 0.03, 0.1),
+    "cifar": NoisyTask(cifar10, convolutional, 64, 4000, 0.03, 0.05),
+    "characters": NoisyTask(characters, CharacterTransformer, 16, 3000, 0.003, 0.005, adamw=True),
+}

@@ -1,0 +1,164 @@
+"""Replicas that drift by accident, and those that train apart on purpose."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from layouts import build, my_data, whole_weights
+from problems import Run, assert_near, assert_same, flat, network, regression, rising_loss, sgd
+from torch import nn
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.optim import PostLocalSGDOptimizer
+
+from aadl_dist import averaged_weights, check_replicas, sync_replicas
+from aadl_dist.shards import local_tensor
+from benchmarks.ranks import run_on_ranks
+
+
+@pytest.mark.parametrize(("layout", "size"), [("ddp", 3), ("hsdp", 4), ("fsdp1_hybrid_shard", 4)])
+def test_drift_is_reported_once_and_repaired(layout, size):
+    def job(rank):
+        run = build(layout, with_model=True).train(9)
+        check_replicas(run.optimizer)
+        if rank == size - 1:
+            run.optimizer.param_groups[0]["lr"] *= 2
+        with pytest.warns(RuntimeWarning, match="replica.*learning rate.*sync_replicas") as caught:
+            run.train(8)
+        assert sum("replica" in str(warning.message) for warning in caught) == 1
+        with pytest.raises(
+            RuntimeError, match=r"parameter '.*(weight|flat_param)' is not the same"
+        ):
+            check_replicas(run.optimizer)
+        run.optimizer.param_groups[0]["lr"] = 0.002
+        before = flat(map(local_tensor, run.model.parameters()))
+        sync_replicas(run.optimizer)
+        after, jumps = flat(map(local_tensor, run.model.parameters())), run.stats.jumps
+        assert run.train(2).stats.jumps == jumps + 1
+        check_replicas(run.optimizer)
+        return before, after, whole_weights(run)
+
+    results = run_on_ranks(size, job)
+    for rank, (_, after, final) in enumerate(results):
+        assert_same(after, results[0 if layout == "ddp" else rank % 2][0])
+        assert_same(final, results[0][2])
+
+
+@pytest.mark.parametrize("layout", ["ddp", "zero"])
+def test_state_and_buffers_are_named_and_repaired(layout):
+    def job(rank):
+        model = network()
+        model.register_buffer("scale", torch.ones(2))
+        run = build(layout, model, with_model=True).train(5)
+        if layout == "ddp":
+            if rank == 0:
+                del run.optimizer.state[model[2].bias]["exp_avg"]
+            with pytest.raises(RuntimeError, match=r"'exp_avg' of parameter 'module.2.bias'"):
+                check_replicas(run.optimizer)
+            sync_replicas(run.optimizer)
+        model.scale += rank
+        with pytest.raises(RuntimeError, match=r"buffer 'module.scale'.* ranks 0 and 1"):
+            check_replicas(run.optimizer)
+        sync_replicas(run.optimizer)
+        check_replicas(run.optimizer)
+        return model.scale.tolist()
+
+    assert run_on_ranks(2, job) == [[1, 1], [1, 1]]
+
+
+def test_nothing_is_copied_between_ranks_that_began_unlike():
+    def job(rank):
+        run = Run(network(seed=rank), distributed=True).train(12)
+        before = run.weights
+        with pytest.raises(RuntimeError, match="cannot tell"):
+            sync_replicas(run.optimizer)
+        assert_same(run.weights, before)
+        return before
+
+    first, second = run_on_ranks(2, job)
+    assert (first - second).norm() > 1
+
+
+def skewed_data():
+    inputs, targets = my_data()
+    return inputs, targets + 0.1 * dist.get_rank()
+
+
+def two_groups(parameters):
+    first, *rest = parameters
+    return sgd([{"params": [first], "lr": 0.01}, {"params": rest}])
+
+
+def post_local(parameters):
+    return PostLocalSGDOptimizer(sgd(parameters), PeriodicModelAverager(period=5))
+
+
+LOCAL = {
+    "asked for": {"local_sgd": True},
+    "switched on": {"distributed": True},
+    "moving average": {"local_sgd": True, "average": True, "acceleration_type": "anderson"},
+    "rejected": {"local_sgd": True, "safeguard": "rising", "acceleration_type": "anderson"},
+    "local trials": {"local_sgd": True, "safeguard": "loss"},
+    "PostLocalSGDOptimizer": {"optimizer": post_local},
+}
+
+
+@pytest.mark.parametrize("sync_frequency", [1, 3])
+@pytest.mark.parametrize("name", LOCAL)
+def test_local_sgd_leaves_replicas_equal_after_each_sync(name, sync_frequency):
+    def job(rank):
+        options = {"optimizer": two_groups, "sync_frequency": sync_frequency, **LOCAL[name]}
+        if name == "rejected":
+            options["safeguard"] = rising_loss()
+        run = Run(network(seed=rank if name == "asked for" else 0), data=skewed_data(), **options)
+        trajectory = [run.train(1).weights for _ in range(37)]
+        assert run.stats.skipped["rejected"] if name == "rejected" else run.stats.jumps
+        with averaged_weights(run.optimizer):
+            assert not torch.equal(run.weights, trajectory[-1])
+
+        resumed = Run(data=skewed_data(), **options).load(run.save())
+        assert_same(resumed.train(12).weights, run.train(12).weights)
+        return torch.stack(trajectory)
+
+    first, *others = run_on_ranks(3, job)
+    period = 2 * sync_frequency
+    for other in others:
+        assert_same(other[period - 1 :: period], first[period - 1 :: period])
+        assert not torch.equal(other[13 - 1], first[13 - 1])
+
+
+def test_local_sgd_averages_before_it_records():
+    """With one plain step between syncs, the mean of the replicas is full-batch descent."""
+
+    def train(data, **options):
+        return Run(
+            optimizer=lambda p: torch.optim.SGD(p, 0.02), data=data, store_each_nth=1, **options
+        ).train(10)
+
+    def job(_):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            return train(my_data(), local_sgd=True).weights
+
+    expected = train(regression())
+    assert expected.stats.jumps == 7
+    assert_near(run_on_ranks(2, job)[0], expected.weights)
+
+
+def test_local_sgd_does_not_spread_a_nan():
+    def job(rank):
+        run = Run(data=my_data(), local_sgd=True).train(9)
+        if rank:
+            nn.init.constant_(run.model[0].bias, torch.nan)
+        return run.train(1).weights.isfinite().all().item(), run.stats.skipped["non_finite"]
+
+    assert run_on_ranks(2, job) == [(True, 1), (False, 1)]
+
+
+def test_distributed_true_never_moves_ddps_weights():
+    def job(_):
+        runs = [build("ddp", distributed=flag).train(20) for flag in (True, None)]
+        assert_same(runs[0].weights, runs[1].weights)
+        return runs[0].stats == runs[1].stats
+
+    assert all(run_on_ranks(2, job))

@@ -1,0 +1,146 @@
+"""Exact resume through ZeRO's consolidation and torch.distributed.checkpoint."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from layouts import LAYOUTS, build, outputs, problem, whole_weights
+from problems import Run, assert_near, assert_same, through_file
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+from aadl_dist import averaged_weights
+from benchmarks.ranks import run_on_ranks
+
+
+def state_of(run, **options):
+    for rank in range(dist.get_world_size()) if hasattr(run.optimizer, "optim") else ():
+        run.optimizer.consolidate_state_dict(rank)
+    model, optimizer = get_state_dict(run.model, run.optimizer, options=StateDictOptions(**options))
+    return {"model": model, "optimizer": optimizer}
+
+
+def load_into(run, state, **options):
+    set_state_dict(
+        run.model,
+        run.optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=StateDictOptions(**options),
+    )
+
+
+def save_with_dcp(run, folder):
+    dcp.save(state_of(run), checkpoint_id=folder)
+
+
+def load_with_dcp(run, folder, **settings):
+    state = state_of(run)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**settings))
+    load_into(run, state)
+
+
+def save_consolidated(run, folder):
+    run.optimizer.consolidate_state_dict(0)
+    if dist.get_rank() == 0:
+        torch.save(run.save(), folder / "checkpoint.pt")
+
+
+def load_consolidated(run, folder):
+    run.load(torch.load(folder / "checkpoint.pt", weights_only=True))
+
+
+def finish(run):
+    with averaged_weights(run.optimizer):
+        averaged = outputs(run)
+    return [averaged, whole_weights(run.train(9)), torch.tensor(run.stats.jumps)]
+
+
+def without_state(layout):
+    model, _, data = LAYOUTS[layout](problem())
+    return Run(model, lambda parameters: torch.optim.SGD(parameters, 0.02), data)
+
+
+DCP, CONSOLIDATED = (save_with_dcp, load_with_dcp), (save_consolidated, load_consolidated)
+ROUTES = {
+    "zero": (lambda: build("zero"), *CONSOLIDATED),
+    "oss": (lambda: build("oss"), *CONSOLIDATED),
+    "ddp": (lambda: build("ddp"), *DCP),
+    "fsdp2": (lambda: build("fsdp2"), *DCP),
+    "fsdp2 without state": (lambda: without_state("fsdp2"), *DCP),
+    "fsdp1": (lambda: build("fsdp1_full_shard"), *DCP),
+    "fsdp1 with original parameters": (lambda: build("fsdp1_full_shard_orig"), *DCP),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_resume_is_exact_and_reshards_from_2_ranks_to_3(route, tmp_path):
+    make, save, load = ROUTES[route]
+
+    def resumed(_):
+        run = make()
+        load(run, tmp_path)
+        return finish(run)
+
+    def unbroken(rank):
+        run = make().train(11)
+        save(run, tmp_path)
+        dist.barrier()
+        expected = finish(run)
+        assert_same(resumed(rank), expected)
+        assert_same(expected, finish(make().train(11)))
+        return expected
+
+    expected = run_on_ranks(2, unbroken)[0]
+    assert expected[2] == 7
+    assert_near(run_on_ranks(3, resumed)[0], expected)
+
+
+@pytest.mark.parametrize("layout", ["hsdp", "fsdp2_tensor_parallel"])
+def test_resume_on_a_grid(layout, tmp_path):
+    def job(_):
+        run, resumed = build(layout).train(11), build(layout)
+        save_with_dcp(run, tmp_path)
+        load_with_dcp(resumed, tmp_path)
+        assert_same(finish(resumed), finish(run))
+
+    run_on_ranks(4, job)
+
+
+def test_a_full_state_dict_resumes():
+    def job(_):
+        run, resumed = build("fsdp2").train(11), build("fsdp2")
+        state = through_file(state_of(run, full_state_dict=True))
+        load_into(resumed, state, full_state_dict=True)
+        assert_same(finish(resumed), finish(run))
+
+    run_on_ranks(2, job)
+
+
+def test_plain_and_accelerated_load_into_each_other(tmp_path):
+    def job(_):
+        for name, options in [("plain", {"plain": True}), ("ours", {})]:
+            source = build("fsdp2", store_each_nth=5, **options).train(25)
+            target = build("fsdp2", store_each_nth=5, plain=name == "ours")
+            save_with_dcp(source, tmp_path / name)
+            load_with_dcp(target, tmp_path / name, allow_partial_load=True)
+            assert_same(target.train(4).weights, source.train(4).weights)
+
+    run_on_ranks(2, job)
+
+
+def test_a_history_that_was_dropped_restarts_with_one_warning():
+    def job(_):
+        run, resumed = build("fsdp2").train(11), build("fsdp2")
+        state = state_of(run)
+        for entry in state["optimizer"]["state"].values():
+            del entry["aadl_dist_anchor"]
+        with pytest.warns(RuntimeWarning, match="history restarts") as caught:
+            load_into(resumed, state)
+        assert len(caught) == 1
+        moments = [
+            [e["exp_avg"].to_local() for e in r.optimizer.state.values()] for r in (run, resumed)
+        ]
+        assert_same(*moments)
+        return resumed.train(9).stats.jumps
+
+    assert run_on_ranks(2, job) == [4, 4]

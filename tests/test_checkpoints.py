@@ -1,0 +1,162 @@
+"""Saving and loading on one process."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from problems import Run, adam, assert_near, assert_same, network, sgd
+from torch import nn
+
+from aadl_dist import accelerate, averaged_weights
+
+
+def bare_sgd(parameters):
+    return torch.optim.SGD(parameters, 0.03)
+
+
+def with_idle_parts(dtype=torch.float64):
+    model = nn.Sequential(nn.BatchNorm1d(5), network()).to(dtype)
+    model[1][0].bias.requires_grad_(False)
+    model.unused = nn.Parameter(torch.ones(3, dtype=dtype))
+    return model
+
+
+@pytest.mark.parametrize("optimizer", [bare_sgd, sgd, adam])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["auto", "anderson"])
+@pytest.mark.parametrize("stop", [0, 1, 4, 16, 23])
+def test_resume_is_bitwise(optimizer, dtype, kind, stop):
+    def build():
+        options = {"acceleration_type": kind, "store_each_nth": 3, "frequency": 5}
+        return Run(with_idle_parts(dtype), optimizer, with_model=True, **options)
+
+    unbroken = build().train(stop)
+    resumed = build().load(build().load(unbroken.save()).save())
+    for steps in (0, 30):
+        assert_same(resumed.train(steps).weights, unbroken.train(steps).weights)
+        with averaged_weights(resumed.optimizer), averaged_weights(unbroken.optimizer):
+            assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert resumed.stats == unbroken.stats
+    assert resumed.stats.jumps
+
+
+@pytest.mark.parametrize("optimizer", [bare_sgd, adam])
+@pytest.mark.parametrize("stop", [0, 25])
+def test_plain_and_accelerated_checkpoints_load_into_each_other(optimizer, stop):
+    def build(**options):
+        return Run(with_idle_parts(), optimizer, **options)
+
+    options = {"store_each_nth": 5}
+    for source, target in [(options, {"plain": True}), ({"plain": True}, options)]:
+        saved = build(**source).train(stop)
+        loaded = build(**target).train(3).load(saved.save())
+        assert_same(loaded.train(4).weights, saved.train(4).weights)
+    assert loaded.train(20).stats.jumps
+
+
+def test_accelerate_may_follow_the_load():
+    unbroken = Run(optimizer=adam).train(15)
+    resumed = Run(optimizer=adam, plain=True).load(unbroken.save())
+    accelerate(resumed.optimizer, store_each_nth=2)
+    assert_same(resumed.train(15).weights, unbroken.train(15).weights)
+    assert all(len(entry) == 3 for entry in resumed.optimizer.state.values())
+
+
+def test_the_history_may_be_left_out():
+    run = Run(optimizer=adam, save_history=False).train(15)
+    saved = run.save()
+    assert set(saved["optimizer"]["state"][0]) == {"step", "exp_avg", "exp_avg_sq"}
+    resumed = Run(optimizer=adam).load(saved).train(15)
+    assert (resumed.stats.steps, resumed.stats.jumps) == (30, 4 + 5)
+
+
+def edit_header(saved, **changes):
+    group = saved["optimizer"]["param_groups"][0]
+    group["aadl_dist"] = json.dumps(json.loads(group["aadl_dist"]) | changes)
+
+
+def entry(saved):
+    return saved["optimizer"]["state"][2]
+
+
+DAMAGE = {
+    "history_depth 9": lambda saved: edit_header(saved, history_depth=9),
+    "format version 2": lambda saved: edit_header(saved, version=2, progress="anything"),
+    "header is damaged": lambda saved: edit_header(saved, cursor=None),
+    "lacks aadl_dist_row3": lambda saved: entry(saved).pop("aadl_dist_row3"),
+    "has shape": lambda saved: entry(saved).update(aadl_dist_anchor=torch.zeros(2)),
+    "does not belong": lambda saved: saved["model"]["0.bias"].add_(1e-9),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_an_unusable_history_restarts_with_one_warning(message):
+    saved = Run(optimizer=adam).train(15).save()
+    DAMAGE[message](saved)
+    run = Run(optimizer=adam)
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        run.load(saved).train(5)
+    assert len(caught) == 1
+    assert_same(run.weights, Run(optimizer=adam, plain=True).load(saved).train(5).weights)
+    jumps = run.stats.jumps
+    assert run.train(10).stats.jumps > jumps
+
+
+def test_another_model_is_refused_or_restarts_and_the_optimizer_stays_usable():
+    saved = Run(optimizer=bare_sgd).train(15).save()["optimizer"]
+    smaller, twin = (Run(network()[:3], bare_sgd).train(9) for _ in range(2))
+    with pytest.raises(ValueError, match="doesn't match the size"):
+        smaller.optimizer.load_state_dict(saved)
+    assert_same(smaller.train(9).weights, twin.train(9).weights)
+    wider = Run(network(width=9), bare_sgd)
+    with pytest.warns(RuntimeWarning, match="the model needs"):
+        wider.optimizer.load_state_dict(saved)
+    assert wider.train(20).stats.jumps > 4
+
+
+def test_a_state_dict_kept_while_training_went_on_is_not_trusted():
+    run = Run(optimizer=bare_sgd).train(15)
+    stale = {"model": run.save()["model"], "optimizer": run.optimizer.state_dict()}
+    run.train(10)
+    with pytest.warns(RuntimeWarning, match="does not belong"):
+        Run(optimizer=bare_sgd).load(stale).train(1)
+
+
+def test_a_history_saved_beside_averaged_weights_belongs_to_the_raw_ones():
+    run = Run().train(15)
+    with averaged_weights(run.optimizer):
+        inside = run.save()
+    with pytest.warns(RuntimeWarning, match="does not belong"):
+        Run().load(inside).train(1)
+    resumed = Run().load(inside | {"model": run.model.state_dict()})
+    assert_same(resumed.train(9).weights, run.train(9).weights)
+
+
+def test_loading_onto_another_device_leaves_step_on_the_host():
+    saved = Run(optimizer=adam, save_history=False).train(15).save()["optimizer"]
+    optimizer = accelerate(adam(network().to("meta").parameters()), store_each_nth=2)
+    optimizer.load_state_dict(saved)
+    devices = {
+        key: value.device.type for key, value in next(iter(optimizer.state.values())).items()
+    }
+    assert devices == {"step": "cpu", "exp_avg": "meta", "exp_avg_sq": "meta"}
+
+
+def test_saving_in_inference_mode_does_not_spoil_training():
+    run = Run(with_idle_parts(), with_model=True).train(15)
+    with torch.inference_mode(), averaged_weights(run.optimizer):
+        run.save()
+    assert_same(run.train(9).weights, Run(with_idle_parts()).train(24).weights)
+
+
+def test_format_1_opens_whole():
+    """The fixture was saved at step 15, with its averaged weights beside it. Never regenerate it."""
+    saved = torch.load(Path(__file__).parent / "fixtures/format1.pt", weights_only=True)
+    run = Run(with_idle_parts(), adam, with_model=True).load(saved)
+    with averaged_weights(run.optimizer):
+        assert_near(run.model.state_dict(), saved["averaged"])
+    again = run.save()["optimizer"]
+    assert_same(again["state"], saved["optimizer"]["state"])
+    assert (run.stats.steps, run.stats.jumps) == (15, 4)
+    assert run.train(1).stats.jumps == 5

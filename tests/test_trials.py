@@ -1,0 +1,94 @@
+"""A jump that does not happen leaves no trace."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from problems import Run, adam, assert_same, flat, network, rising_loss
+from torch import nn
+
+
+def stochastic(**options):
+    random.seed(0)
+    np.random.seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(5), nn.Dropout(0.02), network()).double()
+    return Run(model, adam, acceleration_type="anderson", **options)
+
+
+def everything(run):
+    state = [value for entry in run.optimizer.state.values() for value in entry.values()]
+    gradients = [parameter.grad for parameter in run.model.parameters()]
+    generators = torch.tensor([random.random(), np.random.rand(), torch.rand(())])
+    return flat([run.weights, *gradients, *run.model.buffers(), *state, generators])
+
+
+@pytest.mark.parametrize(("stride", "frequency"), [(1, 1), (2, 3), (3, 2), (2, 7)])
+@pytest.mark.parametrize("by_closure", [False, True])
+def test_a_rejected_trial_leaves_no_trace(stride, frequency, by_closure):
+    rising = rising_loss()
+
+    def safeguard():
+        run.closure() if by_closure else run.loss()
+        random.random(), np.random.rand()
+        return rising()
+
+    run = stochastic(store_each_nth=stride, frequency=frequency, safeguard=by_closure or safeguard)
+    for _ in range(30):
+        calls = iter([run.closure, safeguard, safeguard])
+        run.optimizer.step(lambda calls=calls: next(calls)())
+    assert run.stats.skipped["rejected"] >= 4
+    assert_same(everything(run), everything(stochastic(plain=True).train(30)))
+
+
+@pytest.mark.parametrize("failing_call", [1, 2])
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_trial_that_raises_rolls_back(failing_call, error):
+    calls = []
+
+    def safeguard():
+        calls.append(run.loss())
+        if len(calls) == failing_call:
+            raise error
+        return calls[-1]
+
+    run = stochastic(safeguard=safeguard)
+    with pytest.raises(error):
+        run.train(6)
+    assert_same(everything(run), everything(stochastic(plain=True).train(6)))
+    assert run.train(20).stats.jumps
+
+
+def test_both_evaluations_see_one_dropout_mask_and_no_gradient_mode():
+    masks = []
+
+    def safeguard():
+        assert not torch.is_grad_enabled()
+        masks.append(nn.functional.dropout(torch.ones(50)))
+        return run.loss()
+
+    run = Run(safeguard=safeguard)
+    run.train(20)
+    assert len(masks) == 14
+    assert_same(masks[::2], masks[1::2])
+
+
+def test_a_safeguard_that_evaluates_in_eval_mode_gives_training_mode_back():
+    run = stochastic(safeguard=lambda: (run.model(run.data[0]), run.model.eval(), run.loss())[2])
+    assert run.train(20).stats.jumps
+    assert run.model[1].training
+
+
+def test_only_jumps_that_lower_the_loss_stay():
+    run = Run(acceleration_type="anderson", safeguard="loss")
+    plain_losses = []
+    run.optimizer.register_step_post_hook(lambda *_: plain_losses.append(run.loss()))
+    for _ in range(200):
+        assert run.train(1).loss() <= plain_losses[-1]
+    assert run.stats.jumps and run.stats.skipped["rejected"]
+
+
+def test_a_nan_loss_rejects_and_a_vector_is_an_error():
+    assert Run(safeguard=lambda: float("nan")).train(20).stats.skipped["rejected"] == 7
+    with pytest.raises(TypeError, match="one number"):
+        Run(safeguard=lambda: torch.ones(2)).train(20)
