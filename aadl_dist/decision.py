@@ -69,7 +69,7 @@ def _decide(summary: Summary, options: Options, guard: Guard, steps: int, number
     regime = "smooth" if coherence >= gate else "noisy"
     if steps <= options.wait_iterations:
         return Decision("waiting", regime, guard)
-    if options.average and enough_to_tell and coherence < guards.NOISE_COSINE:
+    if options.average and enough_to_tell and not is_open and coherence < guards.NOISE_COSINE:
         return Decision("average", regime, guard, mixing.jump_to_mean(window))
     if kind == "identity":
         return Decision("nothing", "off", guard)

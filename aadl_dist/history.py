@@ -162,8 +162,8 @@ class History:
         total = np.zeros((2, 2))
         for bucket in self._filled:
             group = groups[bucket.group]
-            factors = [[-1 if group.get("maximize") else 1], [float(group.get("weight_decay") or 0)]]
-            total += share(bucket.sharding) * bucket.slopes * factors
+            sign, decay = -1 if group.get("maximize") else 1, float(group.get("weight_decay") or 0)
+            total += share(bucket.sharding) * bucket.slopes * np.array([[sign], [decay]])
         return total
 
     def jump(

@@ -50,8 +50,7 @@ class Window:
 
 def merge_triangles(triangles: Iterable[Array]) -> Array:
     """The R factor of a tall matrix, from those of its blocks of rows."""
-    stacked = np.vstack(list(triangles))
-    return linalg.qr(stacked, mode="r", check_finite=False)[0][: stacked.shape[1]]
+    return np.asarray(np.linalg.qr(np.vstack(list(triangles)), mode="r"))
 
 
 def weights_by_qr(factor: Array, ridge: float, precision: float) -> Array:

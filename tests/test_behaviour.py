@@ -147,7 +147,11 @@ def test_moving_average_acts_on_noise_whatever_its_scale_and_offset(kind):
     moved, other = on_noise(offset=50.0, scale=1e-3, **options)
     assert stats(optimizer).averages == stats(other).averages > 20
     assert_near((moved - 50) * 1e3, weight)
-    assert Run(**options).train(10).stats.averages == 0
+
+
+@pytest.mark.parametrize("kind", ["identity", "auto"])
+def test_moving_average_leaves_a_smooth_run_alone(kind):
+    assert Run(acceleration_type=kind, average=True).train(20).stats.averages == 0
 
 
 def test_moving_average_is_the_mean_of_the_recent_iterates():

@@ -151,7 +151,7 @@ def test_saving_in_inference_mode_does_not_spoil_training():
 
 
 def test_format_1_opens_whole():
-    """The fixture was saved at step 15, with its averaged weights beside it. Never regenerate it."""
+    """The fixture was saved at step 15, beside its averaged weights. Never regenerate it."""
     saved = torch.load(Path(__file__).parent / "fixtures/format1.pt", weights_only=True)
     run = Run(with_idle_parts(), adam, with_model=True).load(saved)
     with averaged_weights(run.optimizer):

@@ -35,7 +35,9 @@ def save_with_dcp(run, folder):
 
 def load_with_dcp(run, folder, **settings):
     state = state_of(run)
-    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**settings))
+    # With the default, torch cannot load an FSDP1 tensor of which some rank holds no row.
+    planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False, **settings)
+    dcp.load(state, checkpoint_id=folder, planner=planner)
     load_into(run, state)
 
 

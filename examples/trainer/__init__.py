@@ -1,0 +1,1 @@
+"""The training code that the image examples share."""

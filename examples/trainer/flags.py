@@ -1,0 +1,98 @@
+"""The command line."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ACCELERATION_FLAGS: dict[str, Callable[[str], Any]] = {
+    "acceleration_type": str,
+    "relaxation": float,
+    "wait_iterations": int,
+    "history_depth": int,
+    "store_each_nth": int,
+    "frequency": int,
+    "reg_acc": float,
+    "sync_frequency": int,
+    "history_device": str,
+}
+
+
+def parse(description: str | None, **defaults: Any) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument_group("data and model").add_argument
+    add("--data", type=Path, help="the data set's folder")
+    add("--subset", type=_at_least(1), help="use this many images of each split")
+    add("--model", help="'small', or any torchvision classifier")
+    add("--weights", help="start from torchvision's weights of this name, such as DEFAULT")
+    add("--image-size", type=_at_least(16), help="side of the crop")
+    add("--head-only", action="store_true", help="fit the last layer on fixed features, full batch")
+    add("--workers", type=_at_least(0), default=2, help="data loader processes per rank")
+
+    add = parser.add_argument_group("training").add_argument
+    add(
+        "--layout",
+        choices=["ddp", "zero", "fsdp", "hsdp", "local"],
+        default="ddp",
+        help="how ranks share the work",
+    )
+    add(
+        "--shard-size", type=_at_least(1), help="ranks per HSDP replica; by default those of a node"
+    )
+    add("--optimizer", choices=["sgd", "adam", "adamw"], default="sgd", help="from torch.optim")
+    add("--lr", type=_at_least(0.0), default=0.1, help="peak learning rate")
+    add("--momentum", type=_at_least(0.0), default=0.9, help="SGD's momentum or Adam's first beta")
+    add("--weight-decay", type=_at_least(0.0), help="on all parameters")
+    add("--schedule", choices=["cosine", "step", "constant"], help="step: a tenth at each third")
+    add("--warm-up", type=_at_least(0), default=0, help="steps")
+    add("--epochs", type=_at_least(1), help="the length of the schedule")
+    add("--max-steps", type=_at_least(1), help="stop early, with a checkpoint")
+    add("--batch-size", type=_at_least(1), help="images per step, over all ranks")
+    add("--accumulate", type=_at_least(1), default=1, help="split each step into this many passes")
+    add("--amp", choices=["off", "bfloat16", "float16"], default="off", help="mixed precision")
+    add("--seed", type=_at_least(0), default=0, help="of the weights, the order and the crops")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--output", type=Path, help="folder for metrics, checkpoints and the plot")
+    add(
+        "--eval-every",
+        type=_at_least(1),
+        help="steps between validations and checkpoints; by default an epoch",
+    )
+    add("--resume", action="store_true", help="continue from the output's checkpoint, if any")
+    add("--compare", action="store_true", help="also train plain from the same seed, and plot both")
+    add("--ema-decay", type=_at_least(0.0), default=0.995, help="of the plain run's EMA")
+    add("--timeout", type=_at_least(0.1), default=30.0, help="minutes that a collective may take")
+
+    add = parser.add_argument_group("acceleration (see docs/options.md)").add_argument
+    for name, kind in ACCELERATION_FLAGS.items():
+        add(f"--{name.replace('_', '-')}", type=kind, default=argparse.SUPPRESS)
+    add("--average", action="store_true", default=argparse.SUPPRESS)
+    add("--history-dtype", choices=["bfloat16", "float32", "float64"], default=argparse.SUPPRESS)
+    parser.set_defaults(**defaults)
+    return parser.parse_args()
+
+
+def acceleration_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """Only what was typed, so that the library's defaults apply."""
+    options = {
+        name: getattr(flags, name) for name in (*ACCELERATION_FLAGS, "average") if name in flags
+    }
+    if "history_dtype" in flags:
+        options["history_dtype"] = getattr(torch, flags.history_dtype)
+    return options | {"local_sgd": flags.layout == "local"}
+
+
+def _at_least(least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = type(least)(text)
+        if not least <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return value
+
+    return number

@@ -1,0 +1,101 @@
+"""Models, and their distribution over the ranks."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torchvision
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from trainer.launch import InputError, Place
+
+
+def build(flags: argparse.Namespace, classes: int) -> nn.Module:
+    if flags.model == "small":
+        return small_network(classes)
+    if flags.model not in torchvision.models.list_models(torchvision.models):
+        raise InputError(
+            f"--model must be 'small' or a torchvision classifier, got {flags.model!r}"
+        )
+    settings = {"aux_logits": False} if flags.model in ("googlenet", "inception_v3") else {}
+    if flags.weights is None:
+        model = torchvision.models.get_model(flags.model, num_classes=classes, **settings)
+        if flags.image_size <= 32 and isinstance(model, torchvision.models.ResNet):
+            # The ImageNet stem would shrink a 32x32 image to 8x8 at once.
+            model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+        return model
+    try:
+        model = torchvision.models.get_model(flags.model, weights=flags.weights)
+    except (KeyError, OSError) as error:
+        raise InputError(
+            f"cannot get the weights {flags.weights} of {flags.model}: {error}"
+        ) from error
+    name, head = last_linear(model)
+    if head.out_features != classes:
+        model.set_submodule(name, nn.Linear(head.in_features, classes))
+    return model
+
+
+def small_network(classes: int) -> nn.Module:
+    blocks = [
+        nn.Sequential(
+            nn.Conv2d(a, b, 3, padding=1, bias=False), nn.MaxPool2d(2), nn.BatchNorm2d(b), nn.ReLU()
+        )
+        for a, b in [(3, 32), (32, 64), (64, 128)]
+    ]
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(512, classes))
+
+
+def last_linear(model: nn.Module) -> tuple[str, nn.Linear]:
+    found = [
+        (name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)
+    ]
+    if not found:
+        raise InputError(f"{type(model).__name__} has no linear last layer to fit")
+    return found[-1]
+
+
+def distribute(model: nn.Module, flags: argparse.Namespace, place: Place) -> nn.Module:
+    model.to(place.device)
+    if flags.layout == "local":
+        return model
+    if flags.layout in ("ddp", "zero"):
+        return DistributedDataParallel(model)
+    shape: tuple[int, ...] = (place.world_size,)
+    names: tuple[str, ...] = ("shard",)
+    if flags.layout == "hsdp":
+        per_node = torch.tensor(place.local_rank + 1, device=place.device)
+        dist.all_reduce(per_node, dist.ReduceOp.MAX)
+        shards = flags.shard_size or int(per_node)
+        if place.world_size % shards:
+            raise InputError(f"--shard-size {shards} does not divide {place.world_size} ranks")
+        shape, names = (place.world_size // shards, shards), ("replicate", "shard")
+    mesh = init_device_mesh(place.device.type, shape, mesh_dim_names=names)
+    for child in model.children():
+        if isinstance(child, nn.Sequential):
+            fully_shard(child, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
+def make_optimizer(
+    parameters: Iterable[Tensor], flags: argparse.Namespace
+) -> torch.optim.Optimizer:
+    cls = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[
+        flags.optimizer
+    ]
+    settings: dict[str, Any] = {"lr": flags.lr, "weight_decay": flags.weight_decay}
+    settings |= (
+        {"momentum": flags.momentum}
+        if cls is torch.optim.SGD
+        else {"betas": (flags.momentum, 0.999)}
+    )
+    if flags.layout == "zero":
+        return ZeroRedundancyOptimizer(parameters, cls, **settings)
+    return cls(parameters, **settings)

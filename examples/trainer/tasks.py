@@ -1,0 +1,110 @@
+"""What a run trains on: mini-batches of images, or all features at once."""
+
+import argparse
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
+
+from trainer import models
+from trainer.data import Seeded, batches, subset
+from trainer.launch import InputError, Place
+
+Batch = tuple[Tensor, Tensor]
+
+
+class ImageTask:
+    def __init__(self, train: Any, test: Any, flags: argparse.Namespace, place: Place) -> None:
+        self.classes = len(train.classes)
+        self._train, self._test = subset(train, flags.subset), subset(test, flags.subset)
+        self._flags, self._place = flags, place
+        self.batch_size = (
+            len(self._train) if flags.head_only else min(flags.batch_size, len(self._train))
+        )
+        self.steps_per_epoch = len(self._train) // self.batch_size
+        if (
+            self.batch_size < place.world_size * flags.accumulate
+            or len(self._test) < place.world_size
+        ):
+            raise InputError(
+                f"a batch of {self.batch_size} and {len(self._test)} validation images are too few "
+                f"for {place.world_size} ranks with --accumulate {flags.accumulate}"
+            )
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(self._flags.seed)
+        return models.build(self._flags, self.classes)
+
+    def training_batches(self, steps: range) -> Iterable[Batch]:
+        place = self._place
+        keys = batches(
+            len(self._train), self.batch_size, steps, self._flags.seed, place.rank, place.world_size
+        )
+        return self._loader(Seeded(self._train), batch_sampler=keys)
+
+    def validation_batches(self) -> Iterable[Batch]:
+        return self._once_each(self._test)
+
+    def _once_each(self, dataset: Any) -> Iterable[Batch]:
+        """Every image on exactly one rank, in equally many batches: a forward may communicate."""
+        place, flags = self._place, self._flags
+        mine = Subset(dataset, range(place.rank, len(dataset), place.world_size))
+        per_pass = max(1, flags.batch_size // (place.world_size * flags.accumulate))
+        count = -(-(len(dataset) // place.world_size) // per_pass)
+        parts = torch.arange(len(mine)).tensor_split(count)
+        return self._loader(mine, batch_sampler=[part.tolist() for part in parts])
+
+    def _loader(self, dataset: Any, batch_sampler: Any) -> DataLoader[Any]:
+        return DataLoader(
+            dataset,
+            batch_sampler=batch_sampler,
+            num_workers=self._flags.workers,
+            pin_memory=self._place.device.type == "cuda",
+            generator=torch.Generator(),  # leaves the global random state alone
+        )
+
+
+class HeadTask(ImageTask):
+    """The last layer on standardised features, computed once. Each step sees all of them."""
+
+    def __init__(self, train: Any, test: Any, flags: argparse.Namespace, place: Place) -> None:
+        train.transform = test.transform
+        super().__init__(train, test, flags, place)
+        backbone = super().model()
+        name, head = models.last_linear(backbone)
+        backbone.set_submodule(name, nn.Identity())
+        backbone.to(place.device).eval()
+        self._width = head.in_features
+        (features, labels), (test_features, test_labels) = (
+            self._features(backbone, split) for split in (self._train, self._test)
+        )
+        mean = self._mean(features)
+        # Unit length on average, so that one learning rate suits every backbone.
+        scale = (self._mean((features - mean).square()) * self._width).sqrt().clamp(min=1e-6)
+        self._training = (features - mean) / scale, labels
+        self._validation = (test_features - mean) / scale, test_labels
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(self._flags.seed)
+        return nn.Linear(self._width, self.classes)
+
+    def training_batches(self, steps: range) -> Iterator[Batch]:
+        return itertools.repeat(self._training, len(steps))
+
+    def validation_batches(self) -> list[Batch]:
+        return [self._validation]
+
+    @torch.no_grad()
+    def _features(self, backbone: nn.Module, dataset: Any) -> Batch:
+        device = self._place.device
+        parts = [(backbone(x.to(device)), y.to(device)) for x, y in self._once_each(dataset)]
+        return torch.cat([x for x, _ in parts]), torch.cat([y for _, y in parts])
+
+    def _mean(self, rows: Tensor) -> Tensor:
+        total = rows.sum(0)
+        dist.all_reduce(total)
+        return total / len(self._train)
