@@ -25,6 +25,11 @@ def shaped_like(parameter: Tensor, local: Tensor) -> Tensor:
     """`local`, sharded as `parameter` is. A complex parameter's last axis of 2 is kept."""
     if not isinstance(parameter, DTensor):
         return local
+    if local.storage_offset():
+        # torch.save fails on a DTensor that starts inside its storage. DLPack gives the same
+        # memory a storage of its own.
+        shareable = local.numel() and local.device.type in ("cpu", "cuda")
+        local = torch.from_dlpack(local) if shareable else local.clone()
     whole = torch.empty((*parameter.shape, *local.shape[parameter.ndim :]), device="meta")
     return DTensor.from_local(
         local, parameter.device_mesh, parameter.placements, shape=whole.shape, stride=whole.stride()

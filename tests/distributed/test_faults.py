@@ -5,10 +5,12 @@ import sys
 import types
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from launching import run_script
 from layouts import ADAM, build, outputs, problem
 from problems import Run, assert_same, network, sgd
 from torch import nn
@@ -174,3 +176,10 @@ def test_uneven_inputs_under_join(layout):
     first, second = run_on_ranks(2, job)
     assert_same(first, second)
     assert first[1] == (30 if layout == "zero" else 18)
+
+
+def test_torchrun_restarts_a_killed_job_to_the_unbroken_result(tmp_path):
+    run_script("--max-restarts=1", Path(__file__).with_name("restartable.py"), tmp_path, ranks=2)
+    unbroken = run_on_ranks(2, lambda _: build("ddp").train(30).weights)
+    for rank in range(2):
+        assert_same(torch.load(tmp_path / f"final{rank}.pt"), (1, unbroken[rank], 12))

@@ -146,3 +146,14 @@ def test_a_history_that_was_dropped_restarts_with_one_warning():
         return resumed.train(9).stats.jumps
 
     assert run_on_ranks(2, job) == [4, 4]
+
+
+@pytest.mark.parametrize("layout", ["fsdp2", "fsdp1_full_shard", "fsdp1_shard_grad_op_orig"])
+def test_each_rank_may_save_its_own_shards_after_an_evaluation(layout):
+    def job(_):
+        run, resumed = build(layout).train(11), build(layout)
+        outputs(run)
+        resumed.load(run.save())
+        assert_same(finish(resumed), finish(run))
+
+    run_on_ranks(2, job)

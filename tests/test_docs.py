@@ -1,0 +1,56 @@
+"""Every Python snippet in the manual runs as written, and jumps."""
+
+import os
+import runpy
+
+import pytest
+import torch.distributed as dist
+from launching import ROOT, free_port, jumps_reported, run_script, snippets
+
+from benchmarks.ranks import run_on_ranks
+
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md"))]
+SNIPPETS = {f"{page}-{i}": code for page in PAGES for i, code in enumerate(snippets(page))}
+
+
+def ranks_for(name):
+    if "frameworks" in name:
+        return [1, 2]
+    return [2] if "init_process_group" in SNIPPETS[name] else [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"), [(n, ranks) for n in SNIPPETS for ranks in ranks_for(n)]
+)
+def test_snippet(name, ranks, tmp_path, capfd):
+    script, port = tmp_path / "snippet.py", free_port()
+    script.write_text(SNIPPETS[name])
+    if "frameworks" in name:
+        # Once here, instead of in every forked rank.
+        import lightning  # noqa: F401
+        from transformers import Trainer  # noqa: F401
+
+    def job(rank):
+        """As under torchrun, whose start would take ten seconds."""
+        dist.destroy_process_group()
+        os.chdir(tmp_path)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if ranks > 1:
+            places = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0}
+            sizes = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
+            os.environ.update({key: str(value) for key, value in (places | sizes | store).items()})
+        runpy.run_path(str(script), run_name="__main__")
+        print(end="", flush=True)
+
+    run_on_ranks(ranks, job)
+    output = capfd.readouterr().out
+    assert len(jumps_reported(output)) == ranks
+    assert min(jumps_reported(output)) > 0
+    assert ("exchanged 0 B" in output) == (ranks == 1)
+
+
+def test_the_demo_needs_a_third_of_the_steps(tmp_path):
+    output = run_script(ROOT / "examples/demo.py", ranks=2, cwd=tmp_path)
+    assert float(output.split("x fewer steps")[0].split()[-1]) >= 3
+    assert (tmp_path / "runs/demo.png").stat().st_size > 10_000
