@@ -22,28 +22,12 @@ from aadl_dist.history import History, Share
 from aadl_dist.jumping import held_still, make_jump
 from aadl_dist.options import Options
 from aadl_dist.progress import Progress, has_zero_rate, largest_momentum
-from aadl_dist.report import Stats
+from aadl_dist.report import DRIFT_WARNING, FOREIGN_HISTORY_WARNING, RUNAWAY_WARNING, Stats
 from aadl_dist.summary import Summary
 from aadl_dist.trial import Trial
 
 logger = logging.getLogger("aadl_dist")
 Closure = Callable[[], Any] | None
-
-DRIFT_WARNING = (
-    "aadl_dist: replicas that began equal now differ. Likely causes: a learning rate or scheduler "
-    "that differs between ranks, a step taken under no_sync or skipped on one rank, or weights "
-    "changed on one rank. check_replicas(optimizer) names the first difference, and "
-    "sync_replicas(optimizer) repairs it. If they are meant to train apart, pass local_sgd=True."
-)
-RUNAWAY_WARNING = (
-    "aadl_dist: momentum keeps carrying the weights uphill, so it outlasts the stride and jumps "
-    "could run away. They are held back while that lasts. Set store_each_nth to 1 / (1 - momentum) "
-    "or more."
-)
-FOREIGN_HISTORY_WARNING = (
-    "aadl_dist: the history restarts, because the checkpoint's does not belong to the current "
-    "weights. The optimizer's own state was loaded."
-)
 
 
 class Accelerator:
@@ -57,13 +41,13 @@ class Accelerator:
         self.progress = Progress()
         self.progress.adopt_stride(options, 0.0)
         # For checkpoints. Parameters are named by their id.
-        self.stepped: set[int] = set()
+        self.stateless: set[int] = set()  # stepped, yet given no state by the optimizer
         self.unchecked_marks: dict[int, Tensor] | None = None
         self.exported_marks: list[weakref.ref[Tensor]] = []
         self.unaveraged_weights: dict[int, Tensor] = {}
         self._team: Team | None = None
         self._started = False
-        self._trainable: list[int] = []
+        self._trainable: set[int] | None = None  # None from a load until the next step
         self._forbidden: str | None = None
         self._warned: set[str] = set()
 
@@ -71,7 +55,7 @@ class Accelerator:
         """Returns what to call after the optimizer's own step."""
         if all(map(has_zero_rate, self.layout.whole.param_groups)):
             # torch.distributed.checkpoint takes such a step to create the optimizer's state.
-            return self._note_stepped
+            return self._note_stateless
         if self._forbidden:
             raise RuntimeError(f"optimizer.step() was called inside {self._forbidden}")
         if self.options.safeguard is True and closure is None:
@@ -92,7 +76,9 @@ class Accelerator:
             self.layout.reshard()
             counters = {name: getattr(self.progress, name) for name in ("steps", "attempts")}
             team = Team(self.layout, self.options, counters, self._momentum())
-            if self.trains_apart:
+            # A resumed run's replicas may have parted since they began equal.
+            parted = self.progress.began_equal and team.same_shapes and not team.sharded
+            if self.trains_apart or parted:
                 team.declare_all_replicas()
             self._team = team
         return self._team
@@ -116,20 +102,18 @@ class Accelerator:
         self.restart()
         self.progress = progress
         progress.adopt_stride(self.options, 0.0)
-        self._started = False
+        self._started, self._trainable = False, None
         if self._team is not None:
             self._team.link.bytes_exchanged = 0
 
-    def usable_history(self) -> History | None:
-        """None if parameters were added, frozen or moved since it began."""
-        # Under ZeRO a change may touch one rank's shards only, but all ranks must restart.
-        if self.history is None or self._trainable != self._trainable_ids():
+    def history_to_save(self) -> History | None:
+        """None if parameters were added or moved. A freeze may be over by the next step."""
+        self.layout.reshard()
+        grown = self._trainable is not None and not self._trainable_ids() <= self._trainable
+        if self.history is None or grown:
             return None
-        return self.history if self.history.covers(self.layout.shards()) else None
-
-    def adopt(self, history: History | None) -> None:
-        self.history = history
-        self._trainable = self._trainable_ids()
+        shards = self.layout.shards(also={id(shard.parameter) for shard in self.history.shards})
+        return self.history if self.history.covers(shards) else None
 
     @torch.no_grad()
     def check_loaded_history(self) -> None:
@@ -173,18 +157,22 @@ class Accelerator:
         refuse_deepspeed_caller()
         team = self.team()
         if team.unequal_counters:
+            self._team = None  # so that the next step looks again
             raise RuntimeError(
                 f"ranks resumed from different points (their {team.unequal_counters[0]} differ): "
                 "load the optimizer's checkpoint on every rank"
             )
         if not self.progress.steps:
             self.progress.adopt_stride(self.options, team.momentum)
+        self.progress.began_equal = team.all_are_replicas and not team.link.alone
+        if self._trainable is None:
+            self._trainable = self._trainable_ids()
         self._started = True
 
     def _after_step(self, closure: Closure) -> None:
         progress = self.progress
         if not progress.steps:
-            self._note_stepped()
+            self._note_stateless()
         if progress.steps + 1 - progress.stored_at < progress.stride:
             progress.steps += 1
         # GradScaler steps fused optimizers even on overflow. Reading its flag stalls a GPU, so
@@ -227,9 +215,9 @@ class Accelerator:
             self._count(decision.outcome)
             return
 
-        trial = (
-            Trial(loss, loss is closure, self.layout, link) if loss and summary.has_trial else None
-        )
+        trial = None
+        if loss is not None and summary.has_trial:
+            trial = Trial(loss, loss is closure, self.layout, link, self.options.model)
         # Replicas that train apart must come out equal, whatever their histories and gradients.
         meeting = self.trains_apart and not link.alone
         mean = link.mean if meeting and not summary.alike else None
@@ -263,7 +251,7 @@ class Accelerator:
 
     def _record(self, history: History) -> bool:
         self._expire_exports()
-        self._note_stepped()
+        self._note_stateless()
         with_slopes = self.options.acceleration_type == "auto"
         groups = self.layout.owner.param_groups if with_slopes else None
         finite = history.record(self.progress.stored, groups)
@@ -273,14 +261,15 @@ class Accelerator:
 
     def _current_history(self) -> History:
         self.layout.reshard()
-        history = self.usable_history()
-        if history is None:
+        shards, trainable = self.layout.shards(), self._trainable_ids()
+        # Under ZeRO a change may touch one rank's shards only, but all ranks must restart.
+        if self.history is None or trainable != self._trainable or not self.history.covers(shards):
+            self.restart()
             self.history = None  # free the old one first
-            history = History(self.layout.shards(), self.options)
-            logger.debug("allocated a history of %d bytes", history.nbytes)
-            self.adopt(history)
+            self.history, self._trainable = History(shards, self.options), trainable
+            logger.debug("allocated a history of %d bytes", self.history.nbytes)
             self.team().learn_shardings()
-        return history
+        return self.history
 
     def _keeps_history_after_sync(self, summary: Summary, history: History) -> bool:
         if summary.drift and summary.finite and not self.trains_apart:
@@ -332,11 +321,13 @@ class Accelerator:
         if progress.regime == "coasting":
             self._warn_once(RUNAWAY_WARNING)
 
-    def _note_stepped(self) -> None:
-        self.stepped.update(id(p) for p in parameters_of(self.layout.owner) if p.grad is not None)
+    def _note_stateless(self) -> None:
+        owner = self.layout.owner
+        stepped = (p for p in parameters_of(owner) if p.grad is not None)
+        self.stateless.update(id(p) for p in stepped if not owner.state.get(p))
 
-    def _trainable_ids(self) -> list[int]:
-        return [id(p) for p in parameters_of(self.layout.whole) if p.requires_grad]
+    def _trainable_ids(self) -> set[int]:
+        return {id(p) for p in parameters_of(self.layout.whole) if p.requires_grad}
 
     def _momentum(self) -> float:
         return max(self.progress.momentum, largest_momentum(self.layout.whole.param_groups))

@@ -104,7 +104,11 @@ def _make_step(
         return result
 
     def step(*args: Any, **kwargs: Any) -> Any:
-        return method(reference(), *args, **kwargs)
+        if (owner := reference()) is None:
+            raise ReferenceError(
+                "the optimizer is gone: keep a reference to it, not only to its step"
+            )
+        return method(owner, *args, **kwargs)
 
     # Schedulers rebind `__func__` and look for their own mark; GradScaler reads the signature.
     for function in (method, step):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from aadl_dist.distributed.layouts import Layout
+from aadl_dist.distributed.layouts import Layout, parameters_of
 from aadl_dist.history import History
 from aadl_dist.shards import Shard, local_tensor, real_view
 
@@ -67,6 +67,11 @@ def swapped_in(
                 for shard in history.shards:
                     set_aside[id(shard.parameter)] = _keep(restore, shard.parameter)
                 history.load_average()
+                # With everything frozen, the user is only evaluating.
+                if any(p.requires_grad for p in parameters_of(layout.whole)):
+                    for parameter in (s.parameter for s in history.shards):
+                        if not parameter.requires_grad:
+                            _write(parameter, set_aside[id(parameter)])
                 for buffer in buffers.all():
                     _keep(restore, buffer)
                 if buffers.fits():

@@ -90,16 +90,19 @@ class Bucket:
             ring = self._for_products(ring)
             if witnesses:
                 vectors = [chunk.read(gradients), iterate][:witnesses]
-                slopes += [_products(ring, rows, self._for_products(v)[None]) for v in vectors]
-            products.append(_products(ring, rows, ring))
+                slopes += [
+                    torch.stack([ring[row].dot(v) for row in rows])
+                    for v in map(self._for_products, vectors)
+                ]
+            products.append(_products(ring, rows))
         self._set_gram(rows, products)
         self.slopes[:] = 0
         for index in range(witnesses if slopes else 0):
-            self.slopes[index] = _total(slopes[index::witnesses])[:, 0]
+            self.slopes[index] = _total(slopes[index::witnesses])
 
     def recompute_gram(self, rows: tuple[int, int]) -> None:
         """The same sums as `record`, in the same order, so a resumed run is bitwise equal."""
-        self._set_gram(rows, [_products(ring, rows, ring) for ring in self._ring_chunks()])
+        self._set_gram(rows, [_products(ring, rows) for ring in self._ring_chunks()])
 
     def triangles(self, rows: Sequence[int]) -> Iterator[NDArray[np.float64]]:
         """Each chunk's R factor, with the given rows as its columns."""
@@ -178,11 +181,12 @@ class Bucket:
             self.gram[row] = self.gram[:, row] = total
 
 
-def _products(ring: Tensor, rows: tuple[int, int], others: Tensor) -> Tensor:
-    first, second = rows
-    pair = ring[first : second + 1 : second - first]
-    # With `out`, an enclosing autocast leaves the product in full precision.
-    return torch.mm(pair, others.T, out=ring.new_empty(2, others.shape[0]))
+def _products(ring: Tensor, rows: tuple[int, int]) -> Tensor:
+    products = ring.new_empty(2, ring.shape[0])
+    # Unlike `mm`, `mv` does not drop to TF32; and with `out` it ignores an enclosing autocast.
+    for row, out in zip(rows, products, strict=True):
+        torch.mv(ring, ring[row], out=out)
+    return products
 
 
 @np.errstate(invalid="ignore")

@@ -39,8 +39,7 @@ class UnusableHistory(Exception):
 
 def export_header(accelerator: Accelerator, with_history: bool) -> Entry:
     """What goes into the first parameter group."""
-    accelerator.layout.reshard()
-    history = accelerator.usable_history() if with_history else None
+    history = accelerator.history_to_save() if with_history else None
     progress = asdict(accelerator.progress)
     progress["bytes_exchanged"] = accelerator.stats().bytes_exchanged
     header = {
@@ -65,16 +64,13 @@ def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
     owner = accelerator.layout.owner
     parameters = list(parameters_of(owner))
     # Adam takes any entry for a finished initialisation, so it gets none before its own.
-    tolerant = isinstance(owner, torch.optim.SGD) and bool(accelerator.stepped)
-    wanted = [
-        p.requires_grad and bool(tolerant or owner.state.get(p) or id(p) in accelerator.stepped)
-        for p in parameters
-    ]
+    has_stepped = accelerator.stateless or accelerator.progress.steps or owner.state
+    tolerant = isinstance(owner, torch.optim.SGD) and has_stepped
+    wanted = [tolerant or owner.state.get(p) or id(p) in accelerator.stateless for p in parameters]
     if not (with_history and any(wanted)):
         return [{} for _ in parameters]
     # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
-    accelerator.layout.reshard()
-    history = accelerator.usable_history()
+    history = accelerator.history_to_save()
     slots = (history or History(accelerator.layout.shards(), accelerator.options)).slots()
 
     def entry(parameter: Tensor) -> Entry:
@@ -219,8 +215,9 @@ def _expect(name: str, saved: int, current: int) -> None:
 def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Entry]) -> None:
     owner = accelerator.layout.owner
     accelerator.layout.reshard()
-    accelerator.adopt(None)  # free the old one first
-    history = History(accelerator.layout.shards(), accelerator.options)
+    accelerator.history = None  # free the old one first
+    saved = {id(p) for p, entry in zip(parameters_of(owner), entries, strict=True) if entry}
+    history = History(accelerator.layout.shards(also=saved), accelerator.options)
     slots = history.slots()
     marks = {}
     for index, (parameter, entry) in enumerate(zip(parameters_of(owner), entries, strict=True)):
@@ -235,8 +232,8 @@ def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Ent
         raise UnusableHistory("its tensors are missing from the checkpoint")
     history.cursor = cursor
     history.recompute_gram()
-    accelerator.adopt(history)
-    accelerator.stepped.update(marks)
+    accelerator.history = history
+    accelerator.stateless.update(saved - {id(p) for p, entry in owner.state.items() if entry})
     accelerator.unchecked_marks = marks
 
 

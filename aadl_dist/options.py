@@ -63,8 +63,10 @@ class Options:
 
     def shared(self) -> dict[str, str]:
         """The options that all ranks must agree on, as text."""
-        per_rank = ("history_device", "compute_device", "process_group")
-        shared = {k: v for k, v in self.as_dict().items() if k not in per_rank}
+        shared = self.as_dict()
+        del shared["process_group"]
+        for name in ("history_device", "compute_device"):
+            shared[name] = shared[name] and shared[name].type
         shared["model"] = None if self.model is None else "a module"
         if callable(self.safeguard):
             shared["safeguard"] = "a callable"

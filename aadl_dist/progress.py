@@ -30,6 +30,7 @@ class Progress:
     averages: int = 0
     skipped: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SKIP_CAUSES, 0))
     regime: str = "starting"
+    began_equal: bool = False  # all ranks were replicas at the first step
     found_apart: bool = False  # local SGD has switched itself on
 
     def count_stored_iterate(self, options: Options) -> tuple[bool, bool]:

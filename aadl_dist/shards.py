@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's elements, as an alias outside autograd."""
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    # In this order, because detaching a DTensor fails in inference mode.
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def real_view(tensor: Tensor) -> Tensor:

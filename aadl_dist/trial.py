@@ -22,12 +22,18 @@ class Trial:
     """Measures the mean loss over the ranks of `link`, at whatever the weights are now."""
 
     def __init__(
-        self, loss: Callable[[], Any], with_gradients: bool, layout: Layout, link: Collectives
+        self,
+        loss: Callable[[], Any],
+        with_gradients: bool,
+        layout: Layout,
+        link: Collectives,
+        model: nn.Module | None,
     ) -> None:
         self._loss = loss
         self._with_gradients = with_gradients
         self._layout = layout
         self._link = link
+        self._model = model
 
     def measure(self) -> float | None:
         """None if no rank has a loss. If any rank raises, all do."""
@@ -52,7 +58,9 @@ class Trial:
     def _evaluate(self) -> float | None:
         parameters = list(parameters_of(self._layout.whole))
         with ExitStack() as restore:
-            scene = _Scene(restore, self._with_gradients)
+            scene = _Scene(restore, self._with_gradients, self._link.alone)
+            if self._model is not None:
+                scene.keep_model(self._model)
             scene.keep_gradients(parameters)
             restore.enter_context(_same_random_state(parameters))
             # An enclosing autocast would otherwise reuse its casts of other weights.
@@ -77,8 +85,9 @@ class Trial:
 class _Scene:
     """Saves what a forward or backward may change, for each module just before it first runs."""
 
-    def __init__(self, restore: ExitStack, with_gradients: bool) -> None:
+    def __init__(self, restore: ExitStack, with_gradients: bool, alone: bool) -> None:
         self._restore = restore
+        self._alone = alone
         self._with_gradients = with_gradients
         self._seen: dict[int, object] = {}
 
@@ -89,6 +98,12 @@ class _Scene:
             # It warns that the hook fires twice for a compiled module, which is harmless here.
             warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)`")
             yield
+
+    def keep_model(self, model: nn.Module) -> None:
+        """Earlier than the hook can, and also where compiled code bypasses it."""
+        self._keep_module(model)
+        for module in model.modules():
+            self._keep_attribute(module, "training")
 
     def keep_gradients(self, parameters: Any) -> None:
         for parameter in filter(self._is_new, parameters if self._with_gradients else ()):
@@ -101,10 +116,13 @@ class _Scene:
             for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
                 self._keep_tensor(module, name)
             self.keep_gradients(module.parameters(recurse=False))
-            self._keep_attribute(module, "training")
             if isinstance(module, DistributedDataParallel):
                 # A no_grad forward clears it, and training would skip a broadcast of the buffers.
                 self._keep_attribute(module, "require_forward_param_sync")
+                self._keep_attribute(module, "require_backward_grad_sync")
+                if self._alone:
+                    # Under local SGD the other ranks may not be running a trial.
+                    module.require_forward_param_sync = module.require_backward_grad_sync = False
 
     def _keep_attribute(self, owner: object, name: str) -> None:
         self._restore.callback(setattr, owner, name, getattr(owner, name))

@@ -156,7 +156,7 @@ def draw(axis: Any, curves: dict[str, Curve], title: str, in_seconds: bool = Fal
         x = curve.seconds if in_seconds else np.arange(1, len(excess) + 1)
         axis.semilogy(x, excess, label=label, linewidth=2.4 if label == "auto" else 1.2)
     xlabel = "seconds" if in_seconds else "gradient evaluations"
-    axis.set(title=title, xlabel=xlabel, ylabel="best loss so far, above the lowest")
+    axis.set(title=title, xlabel=xlabel, ylabel="loss above the lowest")
 
 
 def _name(case: Case) -> str:

@@ -1,5 +1,7 @@
 """It jumps where that pays, and leaves the run alone where it does not."""
 
+from functools import partial
+
 import pytest
 import torch
 from problems import Run, assert_near, assert_same, flat, network, regression
@@ -81,15 +83,24 @@ def test_mini_batches_end_no_worse(rate, momentum):
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.003, 0.01])
-def test_hidden_momentum_is_noticed_and_does_no_harm(rate):
-    def make(parameters):
-        return HiddenMomentum(parameters, rate)
-
-    with pytest.warns(RuntimeWarning, match="store_each_nth") as caught:
-        loss, optimizer = on_mini_batches(make, steps=2000, acceleration_type="auto")
-    assert len(caught) == 1
+@pytest.mark.filterwarnings("ignore:aadl_dist.*uphill")
+def test_hidden_momentum_does_no_harm(rate):
+    make = partial(HiddenMomentum, lr=rate)
+    loss, optimizer = on_mini_batches(make, steps=2000, acceleration_type="auto")
     assert loss < 1.02 * on_mini_batches(make, steps=2000)[0]
-    assert stats(optimizer).skipped["uphill"] > 0
+    assert stats(optimizer).jumps and stats(optimizer).skipped["uphill"]
+
+
+@pytest.mark.parametrize("hidden", [True, False])
+def test_momentum_that_outlasts_the_stride_gets_one_warning(hidden):
+    make = (
+        partial(HiddenMomentum, lr=0.01)
+        if hidden
+        else partial(torch.optim.SGD, lr=0.01, momentum=0.99)
+    )
+    with pytest.warns(RuntimeWarning, match="store_each_nth") as caught:
+        on_mini_batches(make, steps=4000, store_each_nth=None if hidden else 10)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("settings", [{"weight_decay": 0.5}, {"maximize": True}])

@@ -160,3 +160,33 @@ def test_format_1_opens_whole():
     assert_same(again["state"], saved["optimizer"]["state"])
     assert (run.stats.steps, run.stats.jumps) == (15, 4)
     assert run.train(1).stats.jumps == 5
+
+
+@pytest.mark.parametrize("change", ["freeze for good", "freeze while saving", "thaw"])
+def test_resume_is_exact_when_requires_grad_has_just_changed(change):
+    def build(trainable):
+        model = network()
+        model[0].requires_grad_(trainable)
+        return Run(model, adam)
+
+    unbroken = build(change != "thaw").train(21)
+    unbroken.model[0].requires_grad_(change == "thaw")
+    resumed = build(change == "thaw").load(unbroken.save())
+    for run in (unbroken, resumed):
+        run.model[0].requires_grad_(change != "freeze for good")
+    assert_same(resumed.train(20).weights, unbroken.train(20).weights)
+
+
+def test_plain_adam_loads_what_was_saved_after_a_return_to_step_0():
+    run = Run(optimizer=adam)
+    first = run.save()
+    plain = Run(optimizer=adam, plain=True).load(run.train(9).load(first).save())
+    assert_same(plain.train(3).weights, Run(optimizer=adam, plain=True).train(3).weights)
+
+
+def test_resume_is_exact_when_a_hook_clears_the_gradients():
+    unbroken, resumed = Run(optimizer=bare_sgd), Run(optimizer=bare_sgd)
+    for run in (unbroken, resumed):
+        run.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+    resumed.load(unbroken.train(15).save())
+    assert_same(resumed.train(9).weights, unbroken.train(9).weights)

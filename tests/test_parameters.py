@@ -73,6 +73,8 @@ def test_a_parameter_frozen_mid_stride_never_moves_and_thaws(how):
     if how == "zero rate":
         run.optimizer.param_groups[0]["lr"] = 0.0
     model[0].requires_grad_(how != "requires_grad")
+    with averaged_weights(run.optimizer):
+        assert torch.equal(flat(model[0].parameters()), frozen) == (how == "requires_grad")
     for _ in range(20):
         run.closure()
         if how == "no gradient":

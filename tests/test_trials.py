@@ -73,10 +73,35 @@ def test_both_evaluations_see_one_dropout_mask_and_no_gradient_mode():
     assert_same(masks[::2], masks[1::2])
 
 
-def test_a_safeguard_that_evaluates_in_eval_mode_gives_training_mode_back():
-    run = stochastic(safeguard=lambda: (run.model(run.data[0]), run.model.eval(), run.loss())[2])
+@pytest.mark.parametrize("with_model", [False, True])
+def test_a_safeguard_may_switch_to_eval_mode_and_back(with_model):
+    def safeguard():
+        run.model.eval()
+        loss = run.loss()
+        run.model.train()
+        return loss
+
+    run = stochastic(safeguard=safeguard, with_model=with_model)
     assert run.train(20).stats.jumps
-    assert run.model[1].training
+    assert run.model[0].num_batches_tracked == 20
+
+
+def test_model_covers_a_compiled_loss_and_another_optimizers_gradients():
+    model = nn.Sequential(nn.BatchNorm1d(5), network()).double()
+    run = Run(model, adam(model[1].parameters()), acceleration_type="anderson", with_model=True)
+    loss = torch.compile(run.loss, backend="eager")
+
+    def closure():
+        model.zero_grad()
+        value = loss()
+        value.backward()
+        return value
+
+    for _ in range(20):
+        run.optimizer.step(closure)
+        assert model[0].weight.grad is not None
+    assert run.stats.jumps
+    assert model[0].num_batches_tracked == 20
 
 
 def test_only_jumps_that_lower_the_loss_stay():

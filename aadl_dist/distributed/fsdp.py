@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -13,14 +12,15 @@ def is_flattened(parameter: Tensor) -> bool:
 
 
 class FsdpModules:
-    """The FSDP1 and FSDP2 modules of `model`, or else of this process. It keeps none alive."""
+    """The FSDP1 and FSDP2 modules of this process. It keeps none alive."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        # No parameter or optimizer refers to its module, so without `model` only the
-        # collector's list can lead there. It is searched once.
-        candidates: Iterable[object] = gc.get_objects() if model is None else model.modules()
+        # No parameter refers to its module, and `model` may be absent or inside the root wrapper,
+        # so the collector's list is searched, once. `model` adds what gc.freeze() has hidden.
+        candidates = [*gc.get_objects(), *(() if model is None else model.modules())]
         kinds = (FSDPModule, FullyShardedDataParallel)
-        self._references = [weakref.ref(x) for x in candidates if issubclass(type(x), kinds)]
+        found = {id(x): x for x in candidates if issubclass(type(x), kinds)}
+        self._references = [weakref.ref(module) for module in found.values()]
 
     def flattened(self) -> dict[int, FullyShardedDataParallel]:
         """FSDP1's module for each parameter's id, with or without `use_orig_params`."""

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,13 +80,15 @@ class Layout:
         if any(isinstance(p, DTensor) or is_flattened(p) for p in parameters_of(self.whole)):
             self._fsdp_modules().reshard()
 
-    def shards(self) -> list[Shard]:
+    def shards(self, also: Container[int] = ()) -> list[Shard]:
+        """Of the trainable parameters, and of those whose id is in `also`."""
         shardings = self.state_shardings()
         return [
             Shard.of(parameter, index, shardings[id(parameter)])
             for index, group in enumerate(self.owner.param_groups)
             for parameter in group["params"]
-            if parameter.requires_grad and parameter.layout == torch.strided
+            if (parameter.requires_grad or id(parameter) in also)
+            and parameter.layout == torch.strided
         ]
 
     def state_shardings(self) -> dict[int, Sharding]:

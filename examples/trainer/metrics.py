@@ -46,8 +46,9 @@ def plot(paths: list[Path]) -> Figure:
     for index, path in enumerate(paths):
         columns, name = read(path), path.parent.name
         average = "EMA" if name == "plain" else "averaged_weights"
+        width = 4 if name == "plain" else 1.5  # without jumps, the two curves coincide
         for axis, metric in zip(axes, PLOTTED[1:], strict=False):
-            axis.plot(columns["step"], columns[metric], f"C{index}.-", label=name)
+            axis.plot(columns["step"], columns[metric], f"C{index}.-", label=name, lw=width)
             if averaged := columns.get(f"averaged_{metric}"):
                 axis.plot(columns["step"], averaged, f"C{index}--", label=f"{name}, {average}")
             axis.set(xlabel="steps", ylabel=metric.replace("val_", "validation ").replace("_", " "))

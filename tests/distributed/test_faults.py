@@ -53,6 +53,7 @@ def test_a_checkpoint_loaded_on_one_rank_only_is_an_error():
             run.optimizer.load_state_dict(saved["optimizer"])
         with pytest.raises(RuntimeError, match="on every rank"):
             run.train(1)
+        assert run.load(saved).train(5).stats.jumps == 2
 
     run_on_ranks(2, job)
 

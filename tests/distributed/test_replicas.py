@@ -162,3 +162,30 @@ def test_distributed_true_never_moves_ddps_weights():
         return runs[0].stats == runs[1].stats
 
     assert all(run_on_ranks(2, job))
+
+
+def test_a_trial_between_syncs_does_not_enter_ddps_collectives():
+    def job(rank):
+        model = nn.Sequential(nn.BatchNorm1d(5), network()).double()
+
+        def safeguard():
+            for _ in range(rank if run.stats.steps % 8 else 1):
+                run.loss()
+            return -run.stats.steps
+
+        run = build("ddp", model, local_sgd=True, sync_frequency=4, safeguard=safeguard)
+        return run.train(16).stats.skipped["rejected"]
+
+    assert run_on_ranks(2, job, timeout=30) == [5, 5]
+
+
+def test_a_resume_before_the_first_sync_still_switches_local_sgd_on():
+    def job(_):
+        run, resumed = (
+            Run(data=skewed_data(), distributed=True, sync_frequency=5) for _ in range(2)
+        )
+        resumed.load(run.train(5).save())
+        assert_same(resumed.train(15).weights, run.train(15).weights)
+        return resumed.weights
+
+    assert_same(*run_on_ranks(2, job))
