@@ -94,7 +94,7 @@ LAYOUTS = {builder.__name__: builder for builder in BUILDERS} | FSDP1
 
 
 def problem():
-    model = network(width=6)
+    model = network(width=8)
     # Shards that begin equal must not be taken for replicas.
     nn.init.zeros_(model[0].bias)
     return model

@@ -130,6 +130,7 @@ def test_sub_groups_train_models_of_their_own():
         assert_all_match(results[seed::2], train(seed))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its pipeline schedules abort on gloo")
 @pytest.mark.parametrize("name", ["defaults", "qr", "trial"])
 def test_pipeline_stages_of_equal_shapes(name):
     def stages():
