@@ -23,6 +23,8 @@ def write(path: Path, rows: list[Row]) -> None:
 def read(path: Path) -> dict[str, list[float]]:
     with path.open(newline="", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
+    if not rows:
+        raise ValueError(f"{path} has no rows of metrics")
     try:
         return {name: [float(row[name]) for row in rows] for name in PLOTTED}
     except (KeyError, TypeError, ValueError) as error:
