@@ -73,8 +73,9 @@ class Bucket:
         gradients = [shard.gradient() for shard in self.shards] if witnesses else []
         weights = self.weights()
         scratch = self._scratch()
-        products, slopes = [], []
-        for chunk in self._chunks:
+        wide_ring = self._ring_reader()
+        products, slopes = self._partial_sums(2, len(self.ring)), self._partial_sums(2, 2)
+        for index, chunk in enumerate(self._chunks):
             iterate = chunk.read(weights).to(self._device, self.work_dtype)
             ring = self.ring[:, chunk.span]
             residual, move = ring[rows[0]], ring[rows[1]]
@@ -87,22 +88,22 @@ class Bucket:
             else:
                 residual.copy_(torch.sub(iterate, anchor, out=move))
             anchor.copy_(iterate)
-            ring = self._for_products(ring)
+            ring = wide_ring(chunk.span)
             if witnesses:
-                vectors = [chunk.read(gradients), iterate][:witnesses]
-                slopes += [
-                    torch.stack([ring[row].dot(v) for row in rows])
-                    for v in map(self._for_products, vectors)
-                ]
-            products.append(_products(ring, rows))
+                for kind, vector in enumerate([chunk.read(gradients), iterate][:witnesses]):
+                    vector = self._for_products(vector)
+                    for row, out in zip(rows, slopes[index, kind], strict=True):
+                        torch.dot(ring[row], vector, out=out)
+            _multiply(ring, rows, products[index])
         self._set_gram(rows, products)
-        self.slopes[:] = 0
-        for index in range(witnesses if slopes else 0):
-            self.slopes[index] = _total(slopes[index::witnesses])
+        self.slopes = _total(slopes)
 
     def recompute_gram(self, rows: tuple[int, int]) -> None:
         """The same sums as `record`, in the same order, so a resumed run is bitwise equal."""
-        self._set_gram(rows, [_products(ring, rows) for ring in self._ring_chunks()])
+        products = self._partial_sums(2, len(self.ring))
+        for ring, out in zip(self._ring_chunks(), products, strict=True):
+            _multiply(ring, rows, out)
+        self._set_gram(rows, products)
 
     def triangles(self, rows: Sequence[int]) -> Iterator[NDArray[np.float64]]:
         """Each chunk's R factor, with the given rows as its columns."""
@@ -168,31 +169,43 @@ class Bucket:
     def _for_products(self, values: Tensor) -> Tensor:
         return values.to(self._compute_device, self.work_dtype)
 
-    def _ring_chunks(self) -> Iterator[Tensor]:
-        return (self._for_products(self.ring[:, chunk.span]) for chunk in self._chunks)
+    def _partial_sums(self, *shape: int) -> Tensor:
+        """In one piece: small results between large temporaries would fragment the heap."""
+        size = (len(self._chunks), *shape)
+        return torch.zeros(size, dtype=self.work_dtype, device=self._compute_device)
 
-    def _set_gram(self, rows: tuple[int, int], products: list[Tensor]) -> None:
-        totals = _total(products) if products else np.zeros((2, len(self.gram)))
-        for row, total in zip(rows, totals, strict=True):
+    def _ring_reader(self) -> Callable[[slice], Tensor]:
+        """Gives the ring's columns ready for products. Each result overwrites the last."""
+        if self.ring.dtype == self.work_dtype and self._device == self._compute_device:
+            return lambda span: self.ring[:, span]
+        size = (len(self.ring), self._longest_chunk)
+        buffer = torch.empty(size, dtype=self.work_dtype, device=self._compute_device)
+        return lambda span: buffer[:, : span.stop - span.start].copy_(self.ring[:, span])
+
+    def _ring_chunks(self) -> Iterator[Tensor]:
+        return map(self._ring_reader(), (chunk.span for chunk in self._chunks))
+
+    @np.errstate(invalid="ignore")
+    def _set_gram(self, rows: tuple[int, int], products: Tensor) -> None:
+        for row, total in zip(rows, _total(products), strict=True):
             safe = SAFE_SQUARES[0] < total[row] < SAFE_SQUARES[1]
-            if products and self.work_dtype == torch.float32 and not safe:
-                wide = (_widen(ring) for ring in self._ring_chunks())
-                total = _total([ring @ ring[row] for ring in wide])
+            if self.work_dtype == torch.float32 and not safe:
+                total[:] = 0
+                for ring in map(_widen, self._ring_chunks()):
+                    total += (ring @ ring[row]).cpu().numpy()
             self.gram[row] = self.gram[:, row] = total
 
 
-def _products(ring: Tensor, rows: tuple[int, int]) -> Tensor:
-    products = ring.new_empty(2, ring.shape[0])
+def _multiply(ring: Tensor, rows: tuple[int, int], products: Tensor) -> None:
     # Unlike `mm`, `mv` does not drop to TF32; and with `out` it ignores an enclosing autocast.
     for row, out in zip(rows, products, strict=True):
         torch.mv(ring, ring[row], out=out)
-    return products
 
 
 @np.errstate(invalid="ignore")
-def _total(partial_sums: list[Tensor]) -> NDArray[np.float64]:
+def _total(partial_sums: Tensor) -> NDArray[np.float64]:
     """Chunks are added in float64: one float32 sum of 10⁷ products keeps only three digits."""
-    return torch.stack(partial_sums).cpu().numpy().sum(0, dtype=np.float64)
+    return partial_sums.cpu().numpy().sum(0, dtype=np.float64)
 
 
 def _widen(values: Tensor) -> Tensor:

@@ -54,10 +54,11 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
     """Gradient descent on a quadratic, with an attempt at every step. It runs in a new process."""
     weights = [torch.randn(shape, device=device) for shape in shapes]
     model_bytes = sum(weight.nbytes for weight in weights)
+    curvatures = [torch.rand_like(weight).mul_(0.05) for weight in weights]
     if variant == "sharded":
         mesh = init_device_mesh(device, (torch.distributed.get_world_size(),))
         weights = [distribute_tensor(weight, mesh, [Shard(0)]) for weight in weights]
-    curvatures = [torch.rand_like(weight).mul_(0.05) for weight in weights]
+        curvatures = [distribute_tensor(curvature, mesh, [Shard(0)]) for curvature in curvatures]
     for weight in weights:
         weight.requires_grad_().grad = torch.ones_like(weight)
 
