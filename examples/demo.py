@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from aadl_dist import accelerate, stats
 
 STEPS = 1500
-RATES = (1.0, 2.0, 4.0, 8.0, 16.0)
+RATES = (4.0, 8.0, 16.0)
 PLOT = Path("runs/demo.png")
 
 
