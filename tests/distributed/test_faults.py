@@ -181,6 +181,11 @@ def test_uneven_inputs_under_join(layout):
 
 def test_torchrun_restarts_a_killed_job_to_the_unbroken_result(tmp_path):
     run_script("--max-restarts=1", Path(__file__).with_name("restartable.py"), tmp_path, ranks=2)
-    unbroken = run_on_ranks(2, lambda _: build("ddp").train(30).weights)
-    for rank in range(2):
-        assert_same(torch.load(tmp_path / f"final{rank}.pt"), (1, unbroken[rank], 12))
+
+    def unbroken(_):
+        run = build("ddp").train(30)
+        assert run.stats.jumps > 8
+        return run.weights, run.stats.jumps
+
+    for rank, expected in enumerate(run_on_ranks(2, unbroken)):
+        assert_same(torch.load(tmp_path / f"final{rank}.pt"), (1, *expected))
