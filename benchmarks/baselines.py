@@ -31,7 +31,10 @@ class Periodic:
 
 
 class DenseAnderson(Periodic):
-    """Stack the iterates and call `lstsq`, with each jump overwriting its iterate, as AADL does."""
+    """Stack the iterates and call `lstsq`, as AADL does without a closure.
+
+    The stack is not told of a jump, which therefore leaks into the next residual.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, stride: int = 10, depth: int = 6) -> None:
         super().__init__(optimizer, stride)
@@ -43,8 +46,8 @@ class DenseAnderson(Periodic):
         if len(self._iterates) >= 3 and stacked.isfinite().all():
             residuals = stacked.diff(dim=1)
             mix = torch.linalg.lstsq(residuals.diff(dim=1), residuals[:, -1:]).solution
-            self._iterates[-1] = weights - (residuals[:, 1:] @ mix).squeeze(1)
-        return self._iterates[-1]
+            return weights - (residuals[:, 1:] @ mix).squeeze(1)
+        return weights
 
 
 class OuterNesterov(Periodic):
