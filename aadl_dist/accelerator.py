@@ -21,7 +21,7 @@ from aadl_dist.guards import Guard
 from aadl_dist.history import History, Share
 from aadl_dist.jumping import held_still, make_jump
 from aadl_dist.options import Options
-from aadl_dist.progress import Progress, has_zero_rate, largest_momentum
+from aadl_dist.progress import Progress, has_zero_rate, largest_momentum, start_up_steps
 from aadl_dist.report import DRIFT_WARNING, FOREIGN_HISTORY_WARNING, RUNAWAY_WARNING, Stats
 from aadl_dist.summary import Summary
 from aadl_dist.trial import Trial
@@ -206,7 +206,8 @@ class Accelerator:
         # Hosts can round a solve differently, so the first rank decides for all.
         decision = Decision("nothing", "off", self.guard)
         if link.is_first:
-            decision = decide(summary, self.options, self.guard, progress.steps, progress.stored)
+            start_up = start_up_steps(self.layout.owner, self.options, summary.momentum)
+            decision = decide(summary, self.options, self.guard, progress, start_up)
         if not link.alone:
             size = len(summary.gram)
             decision = Decision.unpack(link.from_first(decision.pack(size)), size)

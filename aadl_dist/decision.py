@@ -8,7 +8,7 @@ from aadl_dist import guards, mixing
 from aadl_dist.guards import Guard
 from aadl_dist.mixing import Array, Window
 from aadl_dist.options import Options
-from aadl_dist.progress import memory_of
+from aadl_dist.progress import Progress, memory_of
 from aadl_dist.report import REGIMES, SKIP_CAUSES
 from aadl_dist.summary import Summary
 
@@ -38,19 +38,23 @@ class Decision:
         return cls(OUTCOMES[outcome], list(REGIMES)[regime], guard, coefficients)
 
 
-def decide(summary: Summary, options: Options, guard: Guard, steps: int, number: int) -> Decision:
-    """`number` counts stored iterates. Numerical trouble is a skip, and `guard` is not changed."""
+def decide(
+    summary: Summary, options: Options, guard: Guard, progress: Progress, start_up: int
+) -> Decision:
+    """Numerical trouble is a skip, and `guard` is not changed."""
     if not (summary.finite and np.isfinite(summary.gram).all()):
         return Decision("non_finite", "diverged", Guard())
     try:
         with np.errstate(over="raise", invalid="raise", divide="raise", under="ignore"):
-            return _decide(summary, options, replace(guard), steps, number)
+            return _decide(summary, options, replace(guard), progress, start_up)
     except (ArithmeticError, ValueError, np.linalg.LinAlgError):
         return Decision("non_finite", "stalled", Guard())
 
 
-def _decide(summary: Summary, options: Options, guard: Guard, steps: int, number: int) -> Decision:
-    kind = options.acceleration_type
+def _decide(
+    summary: Summary, options: Options, guard: Guard, progress: Progress, start_up: int
+) -> Decision:
+    kind, steps, number = options.acceleration_type, progress.steps, progress.stored
     if kind == "identity" and not options.average:
         return Decision("nothing", "off", guard)
     enough_to_tell = summary.residuals >= min(3, options.history_depth - 1)
@@ -84,6 +88,8 @@ def _decide(summary: Summary, options: Options, guard: Guard, steps: int, number
             return Decision("uphill", "coasting", guard)
         if guard.uphill >= guards.UPHILL_PAUSE:
             return Decision("uphill", regime, guard)
+        if steps <= start_up:
+            return Decision("waiting", regime, guard)
         jump = mixing.damped_jump(window, guard.radius)
     else:
         jump = mixing.textbook_jump(window, _weights(summary, window, options), options.relaxation)

@@ -6,7 +6,7 @@ from aadl_dist.mixing import Array, Window
 
 GATE_COSINE = 0.6
 # A jump itself turns the next residual, so an open gate stays open on less.
-OPEN_GATE_COSINE = 0.4
+OPEN_GATE_COSINE = 0.3
 NOISE_COSINE = 0.3
 
 FIRST_RADIUS = 2.0

@@ -18,8 +18,8 @@ Array = NDArray[np.float64]
 
 # Directions of the history whose squared length is below this share are taken for rounding.
 NULL_DIRECTION = 1e-4
-# The share of the newest residual that is repeated, to advance directions outside the history.
-OVERRELAXATION = 0.25
+# The share of the newest move that is repeated: the secant model alone stops short in a valley.
+CARRY = 0.3
 
 
 class Window:
@@ -100,7 +100,7 @@ def damped_jump(window: Window, radius: float) -> Array:
     distances = window.products(modes @ steps, window.newest) / (stiffness + 1 / radius)
     jump = distances @ modes @ moves
     forwards = jump if window.products(jump, window.newest) >= 0 else -jump
-    return forwards + OVERRELAXATION * window.newest
+    return forwards + CARRY * window.moves[-1]
 
 
 def jump_to_mean(window: Window) -> Array:

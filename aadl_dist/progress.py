@@ -6,12 +6,15 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from aadl_dist.options import Options
 from aadl_dist.report import SKIP_CAUSES
 
 SHORTEST_STRIDE = 10
 LONGEST_STRIDE = 1000
+# What an optimizer that names no momentum may be hiding.
+ASSUMED_MOMENTUM = 0.99
 
 
 @dataclass
@@ -55,13 +58,28 @@ def memory_of(momentum: float) -> int:
 
 
 def largest_momentum(groups: Sequence[dict[str, Any]]) -> float:
-    found = [0.0]
+    return max([0.0, *_named_momenta(groups)])
+
+
+def start_up_steps(optimizer: Optimizer, options: Options, momentum: float) -> int:
+    """How long "auto" holds back. Momentum overshoots at first, and jumps would add to that.
+
+    The default stride outlasts a named momentum, so its first jump comes later than this anyway.
+    """
+    foreign = not type(optimizer).__module__.startswith("torch.optim.")
+    if foreign and not options.store_each_nth and not _named_momenta(optimizer.param_groups):
+        momentum = ASSUMED_MOMENTUM
+    return 2 * memory_of(momentum)
+
+
+def _named_momenta(groups: Sequence[dict[str, Any]]) -> list[float]:
+    found = []
     for group in groups:
         betas = group.get("betas")
         first_beta = betas[0] if isinstance(betas, Sequence) and betas else None
         values = (group.get("momentum"), first_beta)
         found += [float(value) for value in values if isinstance(value, Real | Tensor)]
-    return max(found)
+    return found
 
 
 def has_zero_rate(group: dict[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 SKIP_CAUSES = {
-    "waiting": "within wait_iterations",
+    "waiting": "within wait_iterations or momentum's start-up",
     "short_history": "too few stored iterates",
     "noisy": "successive strides disagree",
     "uphill": "momentum was carrying the weights uphill",

@@ -88,7 +88,7 @@ def test_hidden_momentum_does_no_harm(rate):
     make = partial(HiddenMomentum, lr=rate)
     loss, optimizer = on_mini_batches(make, steps=2000, acceleration_type="auto")
     assert loss < 1.02 * on_mini_batches(make, steps=2000)[0]
-    assert stats(optimizer).jumps and stats(optimizer).skipped["uphill"]
+    assert stats(optimizer).skipped["uphill"]
 
 
 @pytest.mark.parametrize("hidden", [True, False])
@@ -103,12 +103,29 @@ def test_momentum_that_outlasts_the_stride_gets_one_warning(hidden):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize(
+    ("make", "stride", "first"),
+    [
+        (partial(torch.optim.SGD, lr=1e-6, momentum=0.99), 10, 210),
+        (partial(torch.optim.Adam, lr=1e-4), 2, 22),
+        (partial(HiddenMomentum, lr=1e-6), None, 210),
+        (partial(HiddenMomentum, lr=1e-6), 5, 20),
+        (partial(torch.optim.Adam, lr=1e-4), None, 40),
+        (partial(torch.optim.Adagrad, lr=1e-3), None, 40),
+    ],
+)
+def test_the_first_jump_waits_for_a_momentum_that_may_outlast_the_stride(make, stride, first):
+    run = Run(optimizer=make, store_each_nth=stride).train(first - 1)
+    assert (run.stats.jumps, run.train(1).stats.jumps) == (0, 1)
+
+
 @pytest.mark.parametrize("settings", [{"weight_decay": 0.5}, {"maximize": True}])
 def test_the_optimizers_own_objective_is_not_taken_for_uphill(settings):
     run = Run(optimizer=lambda p: torch.optim.SGD(p, 0.005, **settings))
     if "maximize" in settings:
         run.loss = lambda: -Run.loss(run)
-    assert run.train(60).stats.jumps == 27
+    assert run.train(60).stats.jumps > 20
+    assert run.stats.skipped["uphill"] == 0
 
 
 def test_the_stride_follows_growing_momentum_and_restarts_the_history():

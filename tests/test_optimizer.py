@@ -95,7 +95,9 @@ def test_closures(style, options):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_overflow_step_moves_nothing(fused):
-    run = Run(network(torch.float32), lambda p: torch.optim.Adam(p, 1e-3, fused=fused))
+    run = Run(
+        network(torch.float32), lambda p: torch.optim.Adam(p, 1e-3, (0.5, 0.999), fused=fused)
+    )
     scaler = torch.amp.GradScaler("cpu")
     for step in range(40):
         overflow = step in (9, 10, 11, 20, 25)
@@ -141,11 +143,11 @@ def test_every_torch_optimizer_jumps_helps_and_resumes(cls, flags):
 
         return Run(network(torch.float32), make, **options)
 
-    run = build().train(15)
+    run = build().train(45)  # past the start-up of Muon's momentum
     resumed = build().load(run.save())
     assert_same(resumed.train(15).weights, run.train(15).weights)
     assert run.stats.jumps > 3
-    assert run.loss() < build(plain=True).train(30).loss()
+    assert run.loss() < build(plain=True).train(60).loss()
 
 
 @pytest.mark.parametrize("what", ["model", "step"])
@@ -202,3 +204,9 @@ def test_dropping_the_optimizer_frees_the_history_without_the_collector():
     assert ring() is not None
     del run.optimizer
     assert ring() is None
+
+
+def test_a_step_that_outlives_its_optimizer_says_so():
+    step = Run().optimizer.step
+    with pytest.raises(ReferenceError, match="keep a reference"):
+        step()
