@@ -59,6 +59,10 @@ def train(case: Case, method: str, seed: int, steps: int = STEPS, **options: Any
         accelerate(optimizer, "auto" if method == "auto" else "anderson", **options)
     elif method == "dense":
         DenseAnderson(optimizer)
+    elif method == "nudged":
+        # The plain run from a start that differs by rounding: how much of a figure is chance.
+        for parameter in model.parameters():
+            parameter.detach().mul_(1 + 1e-6 * torch.randn_like(parameter))
     elif method == "L-BFGS":
         optimizer = torch.optim.LBFGS(
             model.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
@@ -103,7 +107,7 @@ def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
         # L-BFGS has no rate, so one run serves all of a task's cases.
         return ((case[0], "sgd", 1.0) if method == "L-BFGS" else case), method, seed
 
-    jobs = [job(c, m, s) for c in cases for m in ("plain", *METHODS) for s in seeds]
+    jobs = [job(c, m, s) for c in cases for m in ("plain", "nudged", *METHODS) for s in seeds]
     curves = in_parallel(train, list(dict.fromkeys(jobs)), workers)
 
     def gains(case: Case, method: str, in_seconds: bool = False) -> list[float]:
@@ -114,7 +118,7 @@ def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
         numbers = [
             {"auto": median(gains(case, "auto")), "auto, worst seed": min(gains(case, "auto"))}
             | {"auto, seconds": median(gains(case, "auto", True))}
-            | {method: median(gains(case, method)) for method in METHODS[1:]}
+            | {method: median(gains(case, method)) for method in ("nudged", *METHODS[1:])}
             | {"L-BFGS, seconds": median(gains(case, "L-BFGS", True))}
             for case in chosen
         ]
