@@ -73,7 +73,7 @@ class Accelerator:
     def team(self) -> Team:
         """Shakes hands on first use, which is late because wrappers may swap the parameters."""
         if self._team is None:
-            self.layout.reshard()
+            self.layout.expose_shards()
             counters = {name: getattr(self.progress, name) for name in ("steps", "attempts")}
             team = Team(self.layout, self.options, counters, self._momentum())
             # A resumed run's replicas may have parted since they began equal.
@@ -82,6 +82,11 @@ class Accelerator:
                 team.declare_all_replicas()
             self._team = team
         return self._team
+
+    def postpone_handshake(self) -> None:
+        """Before the first step, the user may still put right what a handshake has found."""
+        if not self._started:
+            self._team = None
 
     @property
     def trains_apart(self) -> bool:
@@ -108,7 +113,7 @@ class Accelerator:
 
     def history_to_save(self) -> History | None:
         """None if parameters were added or moved. A freeze may be over by the next step."""
-        self.layout.reshard()
+        self.layout.expose_shards()
         grown = self._trainable is not None and not self._trainable_ids() <= self._trainable
         if self.history is None or grown:
             return None
@@ -119,7 +124,7 @@ class Accelerator:
     def check_loaded_history(self) -> None:
         """Not done at the load itself, since the model's weights may be loaded after it."""
         marks, self.unchecked_marks = self.unchecked_marks, None
-        self.layout.reshard()
+        self.layout.expose_shards()
         if marks is not None and self.history is not None and not self.history.claim(marks):
             self.restart()
             warnings.warn(FOREIGN_HISTORY_WARNING, RuntimeWarning, stacklevel=2)
@@ -157,7 +162,7 @@ class Accelerator:
         refuse_deepspeed_caller()
         team = self.team()
         if team.unequal_counters:
-            self._team = None  # so that the next step looks again
+            self.postpone_handshake()
             raise RuntimeError(
                 f"ranks resumed from different points (their {team.unequal_counters[0]} differ): "
                 "load the optimizer's checkpoint on every rank"
@@ -261,7 +266,7 @@ class Accelerator:
         return finite
 
     def _current_history(self) -> History:
-        self.layout.reshard()
+        self.layout.expose_shards()
         shards, trainable = self.layout.shards(), self._trainable_ids()
         # Under ZeRO a change may touch one rank's shards only, but all ranks must restart.
         if self.history is None or trainable != self._trainable or not self.history.covers(shards):

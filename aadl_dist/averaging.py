@@ -1,14 +1,18 @@
 """The running average beside the run: of the model's buffers, and swapping it in."""
 
+import base64
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from aadl_dist.distributed.layouts import Layout, parameters_of
 from aadl_dist.history import History
 from aadl_dist.shards import Shard, local_tensor, real_view
+from aadl_dist.snapshots import keep_buffers
 
 
 class BufferAverage:
@@ -18,12 +22,13 @@ class BufferAverage:
         self._model = model
         self.values: list[Tensor] = []
 
-    def all(self) -> list[Tensor]:
-        buffers = () if self._model is None else self._model.buffers()
-        return [local_tensor(buffer) for buffer in buffers if buffer.layout == torch.strided]
+    def modules(self) -> list[nn.Module]:
+        return [] if self._model is None else list(self._model.modules())
 
     def live(self) -> list[Tensor]:
-        return [buffer for buffer in self.all() if buffer.is_floating_point()]
+        buffers = () if self._model is None else self._model.buffers()
+        dense = (b for b in buffers if b.layout == torch.strided and not nn.parameter.is_lazy(b))
+        return [local_tensor(buffer) for buffer in dense if buffer.is_floating_point()]
 
     def fits(self) -> bool:
         return [value.shape for value in self.values] == [buffer.shape for buffer in self.live()]
@@ -34,9 +39,18 @@ class BufferAverage:
                 b.to(torch.promote_types(b.dtype, torch.float32), copy=True) for b in self.live()
             ]
 
-    def load(self, saved: list[Tensor]) -> None:
-        """It leaves the model alone, which may still be half built while a pickle is read."""
-        self.values = [value.clone() for value in saved]
+    def as_text(self) -> str:
+        """Text, because FSDP1's broadcast of a checkpoint drops tensors that are no parameter's."""
+        if not self.values:
+            return ""
+        archive = io.BytesIO()
+        np.savez(archive, *(value.cpu().numpy() for value in self.values))
+        return base64.b64encode(archive.getvalue()).decode()
+
+    @staticmethod
+    def from_text(text: str) -> list[Tensor]:
+        arrays = np.load(io.BytesIO(base64.b64decode(text))).values() if text else ()
+        return [torch.from_numpy(array) for array in arrays]
 
     def update(self, weight: float) -> None:
         if weight == 1 or not self.fits():
@@ -72,8 +86,8 @@ def swapped_in(
                     for parameter in (s.parameter for s in history.shards):
                         if not parameter.requires_grad:
                             _write(parameter, set_aside[id(parameter)])
-                for buffer in buffers.all():
-                    _keep(restore, buffer)
+                for module in buffers.modules():
+                    keep_buffers(restore, module)
                 if buffers.fits():
                     for buffer, average in zip(buffers.live(), buffers.values, strict=True):
                         _write(buffer, average)

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from dataclasses import asdict
 from typing import Any
+from zipfile import BadZipFile
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from aadl_dist.accelerator import Accelerator
+from aadl_dist.averaging import BufferAverage
 from aadl_dist.distributed.fsdp import is_flattened
 from aadl_dist.distributed.layouts import parameters_of
 from aadl_dist.fingerprints import element_marks
@@ -27,7 +29,6 @@ from aadl_dist.shards import local_tensor, real_view, shaped_like
 FORMAT_VERSION = 1
 HEADER = "aadl_dist"
 PREFIX = "aadl_dist_"
-BUFFERS = PREFIX + "buffers"
 MARKS = PREFIX + "marks"
 
 Entry = dict[str, Any]
@@ -37,9 +38,10 @@ class UnusableHistory(Exception):
     """Says why, for the warning."""
 
 
-def export_header(accelerator: Accelerator, with_history: bool) -> Entry:
-    """What goes into the first parameter group."""
+def export_header(accelerator: Accelerator, with_history: bool) -> str:
+    """One string is one leaf for torch.distributed.checkpoint, whatever a format puts in it."""
     history = accelerator.history_to_save() if with_history else None
+    just_loaded = accelerator.unchecked_marks is not None
     progress = asdict(accelerator.progress)
     progress["bytes_exchanged"] = accelerator.stats().bytes_exchanged
     header = {
@@ -48,26 +50,18 @@ def export_header(accelerator: Accelerator, with_history: bool) -> Entry:
         "progress": progress,
         "guard": asdict(accelerator.guard),
         "cursor": asdict(history.cursor if history else Cursor()),
+        "complete": history is None or just_loaded or not history.has_moved(_left_out(accelerator)),
+        "buffers": accelerator.buffers.as_text() if history else "",
     }
-    # One string is one leaf for torch.distributed.checkpoint, whatever a later format puts in it.
-    entry: Entry = {HEADER: json.dumps(header)}
-    buffers = accelerator.buffers
-    if with_history and buffers.live():
-        entry[BUFFERS] = [b.clone() for b in buffers.values] if buffers.fits() else buffers.copies()
-    return entry
+    return json.dumps(header)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
     """For each parameter that this rank steps, in order: views of its history."""
-    owner = accelerator.layout.owner
-    parameters = list(parameters_of(owner))
-    # Adam takes any entry for a finished initialisation, so it gets none before its own.
-    has_stepped = accelerator.stateless or accelerator.progress.steps or owner.state
-    tolerant = isinstance(owner, torch.optim.SGD) and has_stepped
-    wanted = [tolerant or owner.state.get(p) or id(p) in accelerator.stateless for p in parameters]
-    if not (with_history and any(wanted)):
+    parameters, left_out = list(parameters_of(accelerator.layout.owner)), _left_out(accelerator)
+    if not with_history or left_out.issuperset(map(id, parameters)):
         return [{} for _ in parameters]
     # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
     history = accelerator.history_to_save()
@@ -82,32 +76,34 @@ def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
         accelerator.exported_marks.append(weakref.ref(tensors[MARKS]))
         return {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
 
-    return [
-        entry(p) if w and id(p) in slots else {} for p, w in zip(parameters, wanted, strict=True)
-    ]
+    return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
 
 
-def export(accelerator: Accelerator) -> tuple[Entry, list[Entry]]:
+def export(accelerator: Accelerator) -> tuple[str, list[Entry]]:
     """Everything, whatever `save_history` says: for copies and for replicas."""
     return export_header(accelerator, True), export_entries(accelerator, True)
 
 
 @torch.no_grad()
-def restore(accelerator: Accelerator, header: Entry, entries: list[Entry]) -> None:
+def restore(accelerator: Accelerator, header: str | None, entries: list[Entry]) -> None:
     """The inverse of `export`. Whatever is wrong with the checkpoint costs only the history."""
     accelerator.resume(Progress())
-    if HEADER not in header:
+    if header is None:
         return
     try:
-        saved = _parse(header[HEADER])
+        saved = _parse(header)
         stride, regime = saved["progress"].stride, saved["progress"].regime
         accelerator.resume(saved["progress"])
         if saved["cursor"].averaged:
             _expect("history_depth", saved["history_depth"], accelerator.options.history_depth)
             _expect("stride", stride, accelerator.progress.stride)
+            if not saved["complete"]:
+                raise UnusableHistory(
+                    "a parameter had moved without optimizer state, so its part was not saved"
+                )
             _restore_history(accelerator, saved["cursor"], entries)
             accelerator.guard, accelerator.progress.regime = saved["guard"], regime
-            accelerator.buffers.load(header.get(BUFFERS, []))
+            accelerator.buffers.values = saved["buffers"]
     except UnusableHistory as reason:
         accelerator.restart()
         warnings.warn(
@@ -123,7 +119,7 @@ def install_hooks(accelerator: Accelerator) -> list[RemovableHandle]:
     whole, owner = accelerator.layout.whole, accelerator.layout.owner
     if whole.param_groups and HEADER in whole.param_groups[0]:
         entries = [_ours(owner.state.get(p)) for p in parameters_of(owner)]
-        header = _ours(whole.param_groups[0])
+        header = whole.param_groups[0][HEADER]
         purge(accelerator)
         restore(accelerator, header, entries)
     hooks = _Hooks(accelerator)
@@ -149,7 +145,7 @@ class _Hooks:
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
         self._with_history = accelerator.options.save_history
-        self._taken: tuple[Entry, list[Entry]] = ({}, [])
+        self._taken: tuple[str | None, list[Entry]] = (None, [])
 
     def add_entries(self, _: Optimizer, state_dict: Entry) -> None:
         state = state_dict["state"]
@@ -163,10 +159,7 @@ class _Hooks:
     def add_header(self, _: Optimizer, state_dict: Entry) -> None:
         groups = state_dict["param_groups"]
         if groups:
-            groups[0] = {
-                **_theirs(groups[0]),
-                **export_header(self._accelerator, self._with_history),
-            }
+            groups[0] = {**groups[0], HEADER: export_header(self._accelerator, self._with_history)}
 
     def take(self, whole: Optimizer, state_dict: Entry) -> Entry:
         """Lift our keys out, or torch would cast them to the parameter's dtype."""
@@ -174,14 +167,26 @@ class _Hooks:
         keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
         owned = parameters_of(self._accelerator.layout.owner)
         entries = [_ours(state.get(keys.get(id(parameter)))) for parameter in owned]
-        self._taken = (_ours(groups[0]) if groups else {}, entries)
+        self._taken = (groups[0].get(HEADER) if groups else None, entries)
         stripped = {key: _theirs(entry) if _ours(entry) else entry for key, entry in state.items()}
         return {**state_dict, "state": stripped, "param_groups": [_theirs(g) for g in groups]}
 
     def finish_load(self, _: Optimizer) -> None:
-        taken, self._taken = self._taken, ({}, [])
+        taken, self._taken = self._taken, (None, [])
         purge(self._accelerator)
         restore(self._accelerator, *taken)
+
+
+def _left_out(accelerator: Accelerator) -> set[int]:
+    """The ids of parameters that get no entry: Adam takes any for a finished initialisation."""
+    owner, stateless = accelerator.layout.owner, accelerator.stateless
+    if isinstance(owner, torch.optim.SGD):
+        tolerant = bool(stateless or accelerator.progress.steps or owner.state)
+    else:
+        tolerant = bool(stateless) and not any(owner.state.values())
+    if tolerant:
+        return set()
+    return {id(p) for p in parameters_of(owner) if not owner.state.get(p)} - stateless
 
 
 def _marks(accelerator: Accelerator, parameter: Tensor) -> Tensor:
@@ -200,10 +205,12 @@ def _parse(text: Any) -> Entry:
                 f"to {FORMAT_VERSION}: upgrade aadl_dist"
             )
         parts = {"progress": Progress, "guard": Guard, "cursor": Cursor}
-        return {"history_depth": saved["history_depth"]} | {
-            name: cls(**saved[name]) for name, cls in parts.items()
+        return {
+            **{name: saved[name] for name in ("history_depth", "complete")},
+            **{name: cls(**saved[name]) for name, cls in parts.items()},
+            "buffers": BufferAverage.from_text(saved["buffers"]),
         }
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, BadZipFile) as error:
         raise UnusableHistory(f"the checkpoint's header is damaged ({error!r})") from error
 
 
@@ -214,7 +221,7 @@ def _expect(name: str, saved: int, current: int) -> None:
 
 def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Entry]) -> None:
     owner = accelerator.layout.owner
-    accelerator.layout.reshard()
+    accelerator.layout.expose_shards()
     accelerator.history = None  # free the old one first
     saved = {id(p) for p, entry in zip(parameters_of(owner), entries, strict=True) if entry}
     history = History(accelerator.layout.shards(also=saved), accelerator.options)

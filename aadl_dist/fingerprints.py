@@ -1,10 +1,14 @@
 """Cheap hashes of tensors' bits, to tell whether two ranks or two moments hold equal values."""
 
+from collections import deque
 from collections.abc import Iterable
 from hashlib import blake2b
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from aadl_dist.shards import local_tensor
 
 # Digests travel as float64, which holds 48 bits exactly.
 DIGEST_MODULUS = 1 << 48
@@ -31,6 +35,23 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
 def fingerprint(tensors: Iterable[Tensor]) -> int:
     tensors = list(tensors)
     return digest([tuple(tensor.shape) for tensor in tensors], checksums(tensors))
+
+
+def exact_digest(value: object) -> int:
+    """Of a tensor or of optimizer state. Slower than `fingerprint`, but it also sees order."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple | deque):
+        return digest(*map(exact_digest, value))
+    if isinstance(value, np.ndarray):
+        return digest(value.shape, value.tolist())
+    if not isinstance(value, Tensor):
+        return digest(value)
+    if value.layout != torch.strided:
+        sparse = value.to_sparse_coo().coalesce()
+        return exact_digest([sparse.indices(), sparse.values()])
+    local = local_tensor(value)
+    return digest(tuple(local.shape), blake2b(_bytes(local).cpu().numpy().data).digest())
 
 
 def element_marks(tensor: Tensor) -> Tensor:

@@ -94,6 +94,20 @@ class History:
                 slots[key]["average"].copy_(weight)
         return True
 
+    def has_moved(self, keys: set[int]) -> bool:
+        """Whether the history of any of these parameters holds more than `claim` would fill in."""
+        slots = self.slots() if keys else {}
+        for shard in (shard for shard in self.shards if id(shard.parameter) in keys):
+            views = slots[id(shard.parameter)]
+            anchor, average = views.pop("anchor"), views.pop("average")
+            if (
+                (anchor != real_view(shard.parameter).to(anchor.device)).any()
+                or (self.cursor.averaged > 2 and (average != anchor).any())
+                or any(views[f"row{row}"].any() for row in self._basis(self.cursor.residuals))
+            ):
+                return True
+        return False
+
     def covers(self, shards: Sequence[Shard]) -> bool:
         return len(shards) == len(self.shards) and all(map(Shard.same_as, shards, self.shards))
 

@@ -15,7 +15,7 @@ HISTORY_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Options:
-    """See `accelerate` for what each means."""
+    """See `accelerate` for what each means. Pickles hold these, so a new one needs a default."""
 
     acceleration_type: str
     relaxation: float

@@ -66,7 +66,7 @@ def start_up_steps(optimizer: Optimizer, options: Options, momentum: float) -> i
 
     The default stride outlasts a named momentum, so its first jump comes later than this anyway.
     """
-    foreign = not type(optimizer).__module__.startswith("torch.optim.")
+    foreign = type(optimizer).__module__.partition(".")[0] != "torch"
     if foreign and not options.store_each_nth and not _named_momenta(optimizer.param_groups):
         momentum = ASSUMED_MOMENTUM
     return 2 * memory_of(momentum)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -36,6 +36,14 @@ def shaped_like(parameter: Tensor, local: Tensor) -> Tensor:
     )
 
 
+def _partial_terms(tensor: Tensor) -> int:
+    """How many ranks' values add up to the tensor's, as under sequence parallelism."""
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return math.prod(size for placement, size in sizes if placement == Partial("sum"))
+
+
 class Shard(NamedTuple):
     """A trainable parameter of this rank. It holds no view, since wrappers rebind `.data`."""
 
@@ -58,9 +66,11 @@ class Shard(NamedTuple):
         """The dense local gradient, or zeros that take no memory."""
         gradient = self.parameter.grad
         if gradient is not None and gradient.layout == torch.strided:
-            gradient = real_view(gradient)
-            if gradient.shape == self.shape:
-                return gradient
+            local = real_view(gradient)
+            if local.shape == self.shape:
+                # A sum over ranks takes the mean of copies, but a partial gradient is no copy.
+                terms = _partial_terms(gradient)
+                return local if terms == 1 else terms * local
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
 
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist.distributed.collectives import Collectives
 from aadl_dist.distributed.layouts import Layout, parameters_of
-from aadl_dist.shards import local_tensor
+from aadl_dist.snapshots import keep_attribute, keep_buffers, keep_tensor
 
 
 class Trial:
@@ -103,46 +103,30 @@ class _Scene:
         """Earlier than the hook can, and also where compiled code bypasses it."""
         self._keep_module(model)
         for module in model.modules():
-            self._keep_attribute(module, "training")
+            keep_attribute(self._restore, module, "training")
 
     def keep_gradients(self, parameters: Any) -> None:
         for parameter in filter(self._is_new, parameters if self._with_gradients else ()):
-            self._keep_tensor(parameter, "grad")
+            keep_tensor(self._restore, parameter, "grad")
 
     def _keep_module(self, root: nn.Module) -> None:
         if id(root) in self._seen:
             return
         for module in filter(self._is_new, root.modules()):
-            for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
-                self._keep_tensor(module, name)
+            keep_buffers(self._restore, module)
             self.keep_gradients(module.parameters(recurse=False))
             if isinstance(module, DistributedDataParallel):
                 # A no_grad forward clears it, and training would skip a broadcast of the buffers.
-                self._keep_attribute(module, "require_forward_param_sync")
-                self._keep_attribute(module, "require_backward_grad_sync")
+                keep_attribute(self._restore, module, "require_forward_param_sync")
+                keep_attribute(self._restore, module, "require_backward_grad_sync")
                 if self._alone:
                     # Under local SGD the other ranks may not be running a trial.
                     module.require_forward_param_sync = module.require_backward_grad_sync = False
-
-    def _keep_attribute(self, owner: object, name: str) -> None:
-        self._restore.callback(setattr, owner, name, getattr(owner, name))
-
-    def _keep_tensor(self, owner: object, name: str) -> None:
-        self._keep_attribute(owner, name)
-        if (tensor := getattr(owner, name)) is not None:
-            local = local_tensor(tensor)
-            self._restore.callback(_copy_back, local, local.clone())
 
     def _is_new(self, item: object) -> bool:
         is_new = id(item) not in self._seen
         self._seen[id(item)] = item
         return is_new
-
-
-def _copy_back(tensor: Tensor, saved: Tensor) -> None:
-    # Constant buffers may be expanded or inference tensors, which cannot be written.
-    if tensor.is_sparse or not torch.equal(tensor, saved):
-        tensor.copy_(saved)
 
 
 @contextmanager

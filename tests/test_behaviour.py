@@ -112,6 +112,7 @@ def test_momentum_that_outlasts_the_stride_gets_one_warning(hidden):
         (partial(HiddenMomentum, lr=1e-6), 5, 20),
         (partial(torch.optim.Adam, lr=1e-4), None, 40),
         (partial(torch.optim.Adagrad, lr=1e-3), None, 40),
+        (partial(torch.optim.Adafactor, lr=1e-3), None, 40),
     ],
 )
 def test_the_first_jump_waits_for_a_momentum_that_may_outlast_the_stride(make, stride, first):
@@ -207,6 +208,16 @@ def test_averaged_weights_cover_buffers_and_restore_after_an_exception():
         run.train(1)
     assert_same(flat([*model.parameters(), *model.buffers()]), before)
     assert run.train(1).stats.steps == 12
+
+
+def test_averaged_weights_restore_buffers_that_were_rebound():
+    model = nn.Sequential(nn.BatchNorm1d(5), network(torch.float32))
+    run = Run(model, with_model=True, acceleration_type="identity").train(11)
+    before = flat(model.buffers())
+    with averaged_weights(run.optimizer):
+        model.double().float()
+        model[0].running_mean = model[0].running_mean + 1
+    assert_same(flat(model.buffers()), before)
 
 
 def test_reset_history_forgets_the_old_weights():

@@ -84,6 +84,7 @@ DAMAGE = {
     "history_depth 9": lambda saved: edit_header(saved, history_depth=9),
     "format version 2": lambda saved: edit_header(saved, version=2, progress="anything"),
     "header is damaged": lambda saved: edit_header(saved, cursor=None),
+    "damaged .*Zip": lambda saved: edit_header(saved, buffers="UEsDBA=="),
     "lacks aadl_dist_row3": lambda saved: entry(saved).pop("aadl_dist_row3"),
     "has shape": lambda saved: entry(saved).update(aadl_dist_anchor=torch.zeros(2)),
     "does not belong": lambda saved: saved["model"]["0.bias"].add_(1e-9),
@@ -190,3 +191,49 @@ def test_resume_is_exact_when_a_hook_clears_the_gradients():
         run.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
     resumed.load(unbroken.train(15).save())
     assert_same(resumed.train(9).weights, unbroken.train(9).weights)
+
+
+class Stateless(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.02})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            if p.grad is not None:
+                p.sub_(p.grad, alpha=0.02)
+
+
+def test_resume_is_exact_for_a_stateless_optimizer_whose_layers_take_turns():
+    def train(run, steps):
+        for step in steps:
+            run.closure()
+            if step % 5 != 2:  # never at the first step or at a stored iterate
+                run.model[0].zero_grad()
+            run.optimizer.step()
+        return run
+
+    unbroken = train(Run(optimizer=Stateless, store_each_nth=5), range(33))
+    resumed = Run(optimizer=Stateless, store_each_nth=5).load(unbroken.save())
+    assert_same(train(resumed, range(33, 60)).weights, train(unbroken, range(33, 60)).weights)
+    assert resumed.stats.jumps
+
+
+@pytest.mark.parametrize("steps_since", [0, 5])
+def test_a_parameter_that_moved_without_state_restarts_the_history(steps_since):
+    run = Run(with_idle_parts(), adam).train(10)
+    run.model.unused.detach().add_(1)  # as local SGD's averaging would
+    with pytest.warns(RuntimeWarning, match="moved without optimizer state"):
+        Run(with_idle_parts(), adam).load(run.train(steps_since).save())
+
+
+def test_a_lazy_model_saves_before_its_first_forward():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+        return Run(model, with_model=True)
+
+    run = build()
+    run.optimizer.load_state_dict(run.optimizer.state_dict())
+    assert_same(run.train(12).weights, build().train(12).weights)
+    assert run.stats.jumps

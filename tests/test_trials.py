@@ -117,3 +117,32 @@ def test_a_nan_loss_rejects_and_a_vector_is_an_error():
     assert Run(safeguard=lambda: float("nan")).train(20).stats.skipped["rejected"] == 7
     with pytest.raises(TypeError, match="one number"):
         Run(safeguard=lambda: torch.ones(2)).train(20)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_trial_passes_over_sparse_buffers(layout):
+    model = network()
+    model.register_buffer("adjacency", torch.eye(4).to_sparse(layout=layout))
+    assert_same(
+        Run(model, safeguard="loss").train(20).weights, Run(safeguard="loss").train(20).weights
+    )
+    assert_same(model.adjacency.to_dense(), torch.eye(4))
+
+
+def test_a_rejected_trial_restores_sparse_gradients_that_are_zeroed_in_place():
+    def train(**options):
+        torch.manual_seed(0)
+        run, rising = Run(nn.Embedding(10, 3, sparse=True), **options), rising_loss()
+
+        def closure():
+            run.optimizer.zero_grad(set_to_none=False)
+            run.model(torch.tensor([1, 2, 3])).square().sum().backward()
+            return rising()
+
+        for _ in range(6):
+            run.optimizer.step(closure)
+        return run
+
+    tried, plain = train(acceleration_type="anderson"), train(plain=True)
+    assert tried.stats.skipped["rejected"] == 1
+    assert_same(tried.model.weight.grad.to_dense(), plain.model.weight.grad.to_dense())

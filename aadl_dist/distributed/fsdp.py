@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -27,20 +28,36 @@ class FsdpModules:
         return {
             id(parameter): module
             for module in self._alive()
-            if isinstance(module, FullyShardedDataParallel) and module._handle is not None
-            for parameter in (module._handle.flat_param, *(module._handle.flat_param._params or ()))
+            if isinstance(module, FullyShardedDataParallel)
+            for parameter in _own_parameters(module)
         }
 
-    def reshard(self) -> None:
-        """Drop what a forward without a backward leaves, or the next forward would reuse it."""
+    def reshard(self, keys: set[int]) -> None:
+        """Drop what a forward without a backward leaves, or the next forward would reuse it.
+
+        Only for the parameters with these ids: another model may be kept whole on purpose.
+        """
         for module in self._alive():
+            if keys.isdisjoint(map(id, _own_parameters(module))):
+                continue
             if isinstance(module, FSDPModule):
                 module.reshard()
-            elif isinstance(module, FullyShardedDataParallel):
+            else:
                 _reshard_flattened(module)
 
-    def _alive(self) -> list[object]:
+    def _alive(self) -> list[Any]:
         return [module for reference in self._references if (module := reference()) is not None]
+
+
+def _own_parameters(module: Any) -> list[Tensor]:
+    """Those that this module shards, as an optimizer sees them."""
+    if isinstance(module, FullyShardedDataParallel):
+        handle = module._handle
+        return [] if handle is None else [handle.flat_param, *(handle.flat_param._params or ())]
+    state = module._get_fsdp_state()
+    # Older torch has one group at most.
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [entry.sharded_param for group in groups if group for entry in group.fsdp_params]
 
 
 def _reshard_flattened(module: FullyShardedDataParallel) -> None:

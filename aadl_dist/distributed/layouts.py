@@ -77,8 +77,15 @@ class Layout:
         self.reshard()
 
     def reshard(self) -> None:
-        if any(isinstance(p, DTensor) or is_flattened(p) for p in parameters_of(self.whole)):
-            self._fsdp_modules().reshard()
+        """Drop FSDP's whole copies. Every rank must, since it decides what a forward gathers."""
+        parameters = list(parameters_of(self.whole))
+        if any(isinstance(p, DTensor) or is_flattened(p) for p in parameters):
+            self._fsdp_modules().reshard(set(map(id, parameters)))
+
+    def expose_shards(self) -> None:
+        """Before reading the parameters. Only FSDP1 points them at its whole copies."""
+        if any(map(is_flattened, parameters_of(self.whole))):
+            self.reshard()
 
     def shards(self, also: Container[int] = ()) -> list[Shard]:
         """Of the trainable parameters, and of those whose id is in `also`."""

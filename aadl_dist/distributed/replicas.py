@@ -14,8 +14,9 @@ from aadl_dist.accelerator import Accelerator
 from aadl_dist.distributed.collectives import Collectives
 from aadl_dist.distributed.layouts import Ranks, parameters_of
 from aadl_dist.distributed.team import Team
-from aadl_dist.fingerprints import digest, fingerprint
+from aadl_dist.fingerprints import exact_digest
 from aadl_dist.shards import local_tensor, shaped_like
+from aadl_dist.snapshots import overwrite
 
 
 class Replicated(NamedTuple):
@@ -36,7 +37,7 @@ def check(accelerator: Accelerator) -> None:
         for key, value in state.get(parameter, {}).items()
     ]
     items += [(f"buffer {name}", tensor, axes) for name, tensor, axes in buffers]
-    mine = {name: (_mark(value), axes) for name, value, axes in items if axes}
+    mine = {name: (exact_digest(value), axes) for name, value, axes in items if axes}
     payloads = team.link.all_gather_bytes(json.dumps(mine).encode())
     reports = dict(zip(team.link.ranks, map(json.loads, payloads), strict=True))
 
@@ -67,9 +68,7 @@ def sync(accelerator: Accelerator) -> None:
     accelerator.check_loaded_history()
     weights, stepped, buffers = _replicated(accelerator, team)
     for _, tensor, axes in (*weights, *buffers):
-        values = _from_first(link, local_tensor(tensor), axes)
-        if not torch.equal(values.to(tensor.device), local_tensor(tensor)):
-            local_tensor(tensor).copy_(values)
+        overwrite(tensor, _from_first(link, local_tensor(tensor), axes))
     layout.publish()
 
     for _, parameter, axes in stepped:
@@ -82,9 +81,9 @@ def sync(accelerator: Accelerator) -> None:
         for entry, (_, _, axes) in zip(entries, stepped, strict=True)
     ]
     # The counters are one run's, while the buffers' averages belong to a pipeline stage.
-    counters = _from_first(link, header[checkpoint.HEADER], [link.ranks])
-    header = _from_first(link, header, [team.plain_twins]) | {checkpoint.HEADER: counters}
-    checkpoint.restore(accelerator, header, entries)
+    buffer_averages = _from_first(link, accelerator.buffers.values, [team.plain_twins])
+    checkpoint.restore(accelerator, _from_first(link, header, [link.ranks]), entries)
+    accelerator.buffers.values = buffer_averages
     team.unequal_counters = []
 
 
@@ -93,9 +92,10 @@ def _team_of_replicas(accelerator: Accelerator, caller: str) -> Team:
         raise RuntimeError(f"{caller} must communicate, but the optimizer has distributed=False")
     team = accelerator.team()
     if team.lone_ranks and not team.link.alone:
+        accelerator.postpone_handshake()
         raise RuntimeError(
             f"{caller} cannot tell that ranks {team.lone_ranks} are replicas of any other: their "
-            "weights were unlike all others at the first step, as pipeline stages are. Start "
+            "weights began unlike all others, as pipeline stages are. Start "
             "replicas from equal weights, as DDP does, or pass local_sgd=True."
         )
     accelerator.layout.reshard()
@@ -146,7 +146,8 @@ def _from_first(link: Collectives, value: Any, axes: list[Ranks]) -> Any:
             torch.save(_compact(value), stream)
         payload = link.bytes_from_first(stream.getvalue(), axis)
         if link.rank != axis[0]:
-            value = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True)
+            # State may be any object. As in broadcast_object_list, the sender is the same job.
+            value = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=False)
     return value
 
 
@@ -154,7 +155,3 @@ def _compact(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _compact(item) for key, item in value.items()}
     return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-
-
-def _mark(value: Any) -> int:
-    return fingerprint([local_tensor(value)]) if isinstance(value, Tensor) else digest(value)

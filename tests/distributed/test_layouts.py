@@ -4,9 +4,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from layouts import FSDP1, LAYOUTS, STEPS, adam, build, my_data, outputs, problem, whole_weights
-from problems import Run, assert_near, assert_same, flat, regression, rising_loss
+from problems import Run, assert_near, assert_same, flat, network, regression, rising_loss
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights, check_replicas
@@ -168,3 +177,33 @@ def test_pipeline_stages_of_equal_shapes(name):
     assert_near(flat(weights), expected.weights)
     with averaged_weights(expected.optimizer):
         assert_near(flat(averaged), expected.weights)
+
+
+def test_sequence_parallel_whose_gradients_are_partial_sums():
+    def train(split):
+        torch.manual_seed(2)
+        model = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 6)).double()
+        inputs = torch.randn(4, 8, 6, dtype=torch.float64)
+        targets = inputs.sin()
+        if split:
+            plan = [SequenceParallel(), ColwiseParallel(input_layouts=Shard(1)), RowwiseParallel()]
+            parallelize_module(
+                model, init_device_mesh("cpu", (2,)), dict(zip("013", plan, strict=True))
+            )
+            inputs = inputs.chunk(2, 1)[dist.get_rank()]
+        optimizer = torch.optim.SGD(model.parameters(), 0.2, momentum=0.5, foreach=False)
+        run = Run(model, optimizer, (inputs, targets)).train(50)
+        assert run.stats.jumps > 10
+        return run.weights
+
+    assert_near(run_on_ranks(2, lambda _: train(True))[0], train(False))
+
+
+def test_another_fsdp_model_stays_unsharded():
+    def job(_):
+        teacher = fully_shard(network(seed=3), mesh=init_device_mesh("cpu", (2,)))
+        teacher.unshard()
+        assert build("fsdp2", safeguard="loss").train(10).stats.jumps
+        return isinstance(teacher[0].weight, DTensor)
+
+    assert run_on_ranks(2, job) == [False, False]

@@ -1,7 +1,9 @@
 """Replicas that drift by accident, and those that train apart on purpose."""
 
 import warnings
+from collections import deque
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -64,6 +66,46 @@ def test_state_and_buffers_are_named_and_repaired(layout):
         return model.scale.tolist()
 
     assert run_on_ranks(2, job) == [[1, 1], [1, 1]]
+
+
+ODD_BUFFERS = {
+    "reordered": lambda rank: torch.arange(4.0).roll(rank),
+    "two signs flipped": lambda rank: (-1) ** rank * torch.ones(2),
+    "coo": lambda rank: torch.eye(3).roll(rank, 0).to_sparse(),
+    "csr": lambda rank: torch.eye(3).roll(rank, 0).to_sparse_csr(),
+}
+ODD_STATE = {
+    "list": lambda rank: [torch.eye(99).index_put_((torch.tensor(50),), torch.tensor(rank * 1.0))],
+    "deque": lambda rank: deque([np.float64(rank)]),
+}
+
+
+@pytest.mark.parametrize("name", ODD_BUFFERS | ODD_STATE)
+def test_any_kind_of_difference_is_found_and_repaired(name):
+    def job(rank):
+        run = Run(with_model=True).train(5)
+        if name in ODD_BUFFERS:
+            run.model.register_buffer("odd", ODD_BUFFERS[name](rank))
+        else:
+            run.optimizer.state[run.model[0].bias]["odd"] = ODD_STATE[name](rank)
+        with pytest.raises(RuntimeError, match="'odd'"):
+            check_replicas(run.optimizer)
+        sync_replicas(run.optimizer)
+        check_replicas(run.optimizer)
+
+    run_on_ranks(2, job)
+
+
+def test_a_refusal_before_the_first_step_can_be_put_right():
+    def job(rank):
+        run = Run(network(seed=rank), data=my_data())
+        with pytest.raises(RuntimeError, match="cannot tell"):
+            check_replicas(run.optimizer)
+        run.model = nn.parallel.DistributedDataParallel(run.model)
+        check_replicas(run.train(9).optimizer)
+        return run.weights
+
+    assert_near(run_on_ranks(2, job)[0], Run().train(9).weights)
 
 
 def test_nothing_is_copied_between_ranks_that_began_unlike():

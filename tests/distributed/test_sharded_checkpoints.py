@@ -7,6 +7,7 @@ import torch.distributed.checkpoint as dcp
 from layouts import LAYOUTS, build, outputs, problem, whole_weights
 from problems import Run, assert_near, assert_same, through_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from aadl_dist import averaged_weights
 from benchmarks.ranks import run_on_ranks
@@ -161,3 +162,36 @@ def test_each_rank_may_save_its_own_shards_after_an_evaluation(layout):
         assert_same(finish(resumed), finish(run))
 
     run_on_ranks(2, job)
+
+
+def test_fsdp1_scatters_a_checkpoint_with_buffer_averages_from_rank_0():
+    def make():
+        model = problem()
+        model.register_buffer("scale", torch.ones(3, dtype=torch.float64))
+        return build("fsdp1_full_shard", model, with_model=True)
+
+    def job(rank):
+        unbroken, resumed = make().train(11), make()
+        full = through_file(
+            FullyShardedDataParallel.full_optim_state_dict(unbroken.model, unbroken.optimizer)
+        )
+        resumed.model.load_state_dict(through_file(unbroken.model.state_dict()))
+        resumed.optimizer.load_state_dict(
+            FullyShardedDataParallel.scatter_full_optim_state_dict(
+                None if rank else full, resumed.model
+            )
+        )
+        assert_same(finish(resumed), finish(unbroken))
+
+    run_on_ranks(2, job)
+
+
+def test_one_rank_alone_may_read_the_state_dict_under_fsdp2():
+    def job(rank):
+        run = build("fsdp2").train(9)
+        outputs(run)  # leaves the weights unsharded
+        if rank == 0:
+            run.optimizer.state_dict()
+        return outputs(run.train(3))
+
+    assert_near(run_on_ranks(2, job, timeout=30)[0], outputs(build().train(12)))
