@@ -89,6 +89,7 @@ def test_hidden_momentum_does_no_harm(rate):
     loss, optimizer = on_mini_batches(make, steps=2000, acceleration_type="auto")
     assert loss < 1.02 * on_mini_batches(make, steps=2000)[0]
     assert stats(optimizer).skipped["uphill"]
+    assert stats(optimizer).jumps or rate == 0.01  # which is held back throughout
 
 
 @pytest.mark.parametrize("hidden", [True, False])
@@ -125,7 +126,7 @@ def test_the_optimizers_own_objective_is_not_taken_for_uphill(settings):
     run = Run(optimizer=lambda p: torch.optim.SGD(p, 0.005, **settings))
     if "maximize" in settings:
         run.loss = lambda: -Run.loss(run)
-    assert run.train(60).stats.jumps > 20
+    assert run.train(60).stats.jumps == 25
     assert run.stats.skipped["uphill"] == 0
 
 
