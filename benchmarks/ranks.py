@@ -60,6 +60,8 @@ def _run(
             world_size=world_size,
             timeout=timedelta(seconds=timeout),
         )
+        # Joining is no barrier, and a job that closes the group would cut off a slower rank.
+        _meet(folder, "joined", rank, world_size, timeout)
         stream = io.BytesIO()
         torch.save(job(rank), stream)
         (folder / f"{rank}.result").write_bytes(stream.getvalue())
@@ -67,6 +69,12 @@ def _run(
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         return
     # Leaving early would cut off a rank that is still receiving.
+    _meet(folder, "finished", rank, world_size, timeout)
+
+
+def _meet(folder: Path, stage: str, rank: int, world_size: int, timeout: float) -> None:
+    """A barrier on files, which holds whatever becomes of the process group."""
+    (folder / f"{rank}.{stage}").touch()
     deadline = time.monotonic() + timeout
-    while len(list(folder.glob("*.result"))) < world_size and time.monotonic() < deadline:
-        time.sleep(0.02)
+    while len(list(folder.glob(f"*.{stage}"))) < world_size and time.monotonic() < deadline:
+        time.sleep(0.005)

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import torch.distributed as dist
-from launching import ROOT, free_port, jumps_reported, run_script, snippets
+from launching import ROOT, jumps_reported, reserved_port, run_script, snippets
 
 from benchmarks.ranks import run_on_ranks
 
@@ -23,7 +23,7 @@ def ranks_for(name):
     ("name", "ranks"), [(n, ranks) for n in SNIPPETS for ranks in ranks_for(n)]
 )
 def test_snippet(name, ranks, tmp_path, capfd):
-    script, port = tmp_path / "snippet.py", free_port()
+    script = tmp_path / "snippet.py"
     script.write_text(SNIPPETS[name])
     if "frameworks" in name:
         # Once here, instead of in every forked rank.
@@ -43,7 +43,8 @@ def test_snippet(name, ranks, tmp_path, capfd):
         runpy.run_path(str(script), run_name="__main__")
         print(end="", flush=True)
 
-    run_on_ranks(ranks, job)
+    with reserved_port() as port:
+        run_on_ranks(ranks, job)
     output = capfd.readouterr().out
     assert len(jumps_reported(output)) == ranks
     assert min(jumps_reported(output)) > 0

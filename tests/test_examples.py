@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 import torchvision
-from launching import ROOT, free_port, jumps_reported, run_script
+from launching import ROOT, jumps_reported, reserved_port, run_script
 from PIL import Image
 
 from benchmarks.ranks import run_on_ranks
@@ -47,7 +47,7 @@ def data(tmp_path):
 
 def launch(script, data, flags, ranks=1, output="out", launcher="torchrun", prepare=None):
     """Forked, with a launcher's variables. Returns the metrics, or the ranks' error messages."""
-    port, output = free_port(), data.parent / output
+    output = data.parent / output
 
     def job(rank):
         dist.destroy_process_group()
@@ -64,7 +64,8 @@ def launch(script, data, flags, ranks=1, output="out", launcher="torchrun", prep
             return str(stop)
         return None
 
-    errors = run_on_ranks(ranks, job)
+    with reserved_port() as port:
+        errors = run_on_ranks(ranks, job)
     return errors if any(errors) else metrics(output / "accelerated")
 
 

@@ -77,6 +77,8 @@ def _join(place: Place, timeout: timedelta) -> None:
         timeout=timeout,
         device_id=place.device if on_gpu else None,
     )
+    # Or a rank that stops at once on bad input would cut off one that is still connecting.
+    dist.barrier()
 
 
 def _first_host(environment: Mapping[str, str]) -> str:

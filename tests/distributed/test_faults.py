@@ -1,6 +1,7 @@
 """No hang and no silent divergence."""
 
 import os
+import signal
 import sys
 import types
 from contextlib import suppress
@@ -152,8 +153,11 @@ def test_a_rank_that_never_steps_fails_the_handshake_with_advice():
 def test_a_killed_rank_ends_the_others():
     def job(rank):
         run = Run().train(9)
+        pids = [None, None]
+        dist.all_gather_object(pids, os.getpid())
         if rank == 1:
-            os.kill(os.getpid(), 9)
+            signal.pause()
+        os.kill(pids[1], signal.SIGKILL)
         run.train(1)
 
     with pytest.raises(RuntimeError, match=r"rank 0 failed(.|\n)*all_gather"):
