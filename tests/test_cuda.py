@@ -97,6 +97,22 @@ def train_over_nccl(layout, rank):
     return run.weights.cpu()
 
 
+def devices_after_sync(rank):
+    torch.cuda.set_device(rank)
+    run = on_gpu().train(3)
+    weight = run.model[0].weight
+    run.optimizer.state[weight]["factors"] = [torch.ones(2).cuda(), torch.ones(2)]
+    sync_replicas(run.optimizer)
+    entry = run.optimizer.state[weight]
+    return [str(t.device) for t in (entry["exp_avg"], entry["step"], *entry["factors"])]
+
+
+@pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
+def test_sync_replicas_puts_nested_state_on_each_ranks_own_gpu():
+    expected = [[f"cuda:{rank}", "cpu"] * 2 for rank in range(2)]
+    assert run_on_ranks(2, devices_after_sync, backend="nccl") == expected
+
+
 @pytest.mark.parametrize("layout", ["ddp", "zero", "fsdp2"])
 def test_nccl_equals_the_one_process_run(layout):
     expected = Run(optimizer=adam, safeguard="loss").train(17)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.serialization import default_restore_location
 
 from aadl_dist import checkpoint
 from aadl_dist.accelerator import Accelerator
@@ -123,22 +124,29 @@ def _replicated(accelerator: Accelerator, team: Team) -> Iterator[list[Replicate
 def _sync_state(link: Collectives, state: Any, parameter: Tensor, axes: list[Ranks]) -> None:
     """Entries are replaced whole, since a rank that skipped steps may lack them."""
     described = {
-        key: (local_tensor(value), isinstance(value, DTensor), value.device.type == "cpu")
-        if isinstance(value, Tensor)
-        else (value, False, True)
+        key: (local_tensor(value), True) if isinstance(value, DTensor) else (value, False)
         for key, value in state.get(parameter, {}).items()
     }
-    entry = {}
-    for key, (value, is_sharded, on_host) in _from_first(link, described, axes).items():
-        value = value if on_host else value.to(parameter.device)
-        entry[key] = shaped_like(parameter, value) if is_sharded else value
+    entry = {
+        key: shaped_like(parameter, value) if is_sharded else value
+        for key, (value, is_sharded) in _from_first(link, described, axes, parameter.device).items()
+    }
     state.pop(parameter, None)
     if entry:
         state[parameter] = entry
 
 
-def _from_first(link: Collectives, value: Any, axes: list[Ranks]) -> Any:
-    """The value of the first replica: along each axis in turn, that of its first rank."""
+def _from_first(
+    link: Collectives, value: Any, axes: list[Ranks], device: torch.device | str = "cpu"
+) -> Any:
+    """The value of the first replica: along each axis in turn, that of its first rank.
+
+    Tensors that are sent from a GPU arrive on `device`, however deep they lie in the value.
+    """
+
+    def place(storage: Any, origin: str) -> Any:
+        return storage if origin == "cpu" else default_restore_location(storage, str(device))
+
     for axis in axes:
         stream = io.BytesIO()
         if link.rank == axis[0]:
@@ -147,7 +155,7 @@ def _from_first(link: Collectives, value: Any, axes: list[Ranks]) -> Any:
         payload = link.bytes_from_first(stream.getvalue(), axis)
         if link.rank != axis[0]:
             # State may be any object. As in broadcast_object_list, the sender is the same job.
-            value = torch.load(io.BytesIO(payload), map_location="cpu", weights_only=False)
+            value = torch.load(io.BytesIO(payload), map_location=place, weights_only=False)
     return value
 
 
