@@ -45,6 +45,7 @@ class Accelerator:
         self.unchecked_marks: dict[int, Tensor] | None = None
         self.exported_marks: list[weakref.ref[Tensor]] = []
         self.unaveraged_weights: dict[int, Tensor] = {}
+        self.placeholder: History | None = None  # exported for a load to fill, until the next step
         self._team: Team | None = None
         self._started = False
         self._trainable: set[int] | None = None  # None from a load until the next step
@@ -63,6 +64,7 @@ class Accelerator:
                 "safeguard=True evaluates the closure of optimizer.step(closure), but none was "
                 "given: pass one, or make safeguard a callable that returns the loss"
             )
+        self.placeholder = None
         if not self._started:
             self._start()
         if self.unchecked_marks is not None:

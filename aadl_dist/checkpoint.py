@@ -24,7 +24,7 @@ from aadl_dist.fingerprints import element_marks
 from aadl_dist.guards import Guard
 from aadl_dist.history import Cursor, History
 from aadl_dist.progress import Progress
-from aadl_dist.shards import local_tensor, real_view, shaped_like
+from aadl_dist.shards import Shard, local_tensor, real_view, shaped_like
 
 FORMAT_VERSION = 1
 HEADER = "aadl_dist"
@@ -63,9 +63,13 @@ def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
     parameters, left_out = list(parameters_of(accelerator.layout.owner)), _left_out(accelerator)
     if not with_history or left_out.issuperset(map(id, parameters)):
         return [{} for _ in parameters]
-    # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
     history = accelerator.history_to_save()
-    slots = (history or History(accelerator.layout.shards(), accelerator.options)).slots()
+    if history is None:
+        # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
+        accelerator.placeholder = None  # free the old one first
+        history = History(accelerator.layout.shards(), accelerator.options)
+        accelerator.placeholder = history
+    slots = history.slots()
 
     def entry(parameter: Tensor) -> Entry:
         tensors = {PREFIX + name: view for name, view in slots[id(parameter)].items()}
@@ -88,9 +92,9 @@ def export(accelerator: Accelerator) -> tuple[str, list[Entry]]:
 def restore(accelerator: Accelerator, header: str | None, entries: list[Entry]) -> None:
     """The inverse of `export`. Whatever is wrong with the checkpoint costs only the history."""
     accelerator.resume(Progress())
-    if header is None:
-        return
     try:
+        if header is None:
+            return
         saved = _parse(header)
         stride, regime = saved["progress"].stride, saved["progress"].regime
         accelerator.resume(saved["progress"])
@@ -112,6 +116,8 @@ def restore(accelerator: Accelerator, header: str | None, entries: list[Entry]) 
             RuntimeWarning,
             stacklevel=2,
         )
+    finally:
+        accelerator.placeholder = None
 
 
 def install_hooks(accelerator: Accelerator) -> list[RemovableHandle]:
@@ -222,14 +228,20 @@ def _expect(name: str, saved: int, current: int) -> None:
 def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Entry]) -> None:
     owner = accelerator.layout.owner
     accelerator.layout.expose_shards()
-    accelerator.history = None  # free the old one first
-    saved = {id(p) for p, entry in zip(parameters_of(owner), entries, strict=True) if entry}
-    history = History(accelerator.layout.shards(also=saved), accelerator.options)
+    saved = {id(p): entry for p, entry in zip(parameters_of(owner), entries, strict=True) if entry}
+    shards = accelerator.layout.shards(also=saved)
+    history = _filled_in_place(accelerator, shards, saved)
+    accelerator.history = accelerator.placeholder = None  # free the old ones first
+    history = history or History(shards, accelerator.options)
     slots = history.slots()
     marks = {}
     for index, (parameter, entry) in enumerate(zip(parameters_of(owner), entries, strict=True)):
         views = slots.get(id(parameter))
-        if not views or not views["anchor"].numel() or not (entry or owner.state.get(parameter)):
+        if not views or not views["anchor"].numel():
+            continue
+        if not (entry or owner.state.get(parameter)):
+            for view in views.values():
+                view.zero_()
             continue
         for name, view in views.items():
             view.copy_(_slot(entry, PREFIX + name, view.shape, index))
@@ -240,8 +252,22 @@ def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Ent
     history.cursor = cursor
     history.recompute_gram()
     accelerator.history = history
-    accelerator.stateless.update(saved - {id(p) for p, entry in owner.state.items() if entry})
+    accelerator.stateless.update(saved.keys() - {id(p) for p, e in owner.state.items() if e})
     accelerator.unchecked_marks = marks
+
+
+def _filled_in_place(
+    accelerator: Accelerator, shards: list[Shard], entries: dict[int, Entry]
+) -> History | None:
+    """The history whose own tensors are being loaded, as torch.distributed.checkpoint does it."""
+    anchors = (entry.get(PREFIX + "anchor") for entry in entries.values())
+    addresses = {local_tensor(a).data_ptr() for a in anchors if isinstance(a, Tensor)} - {0}
+    for history in (accelerator.history, accelerator.placeholder):
+        if history is not None and history.covers(shards):
+            own = {views["anchor"].data_ptr() for views in history.slots().values()}
+            if own & addresses:
+                return history
+    return None
 
 
 def _slot(entry: Entry, name: str, shape: torch.Size, index: int) -> Tensor:

@@ -25,9 +25,9 @@ def shaped_like(parameter: Tensor, local: Tensor) -> Tensor:
     """`local`, sharded as `parameter` is. A complex parameter's last axis of 2 is kept."""
     if not isinstance(parameter, DTensor):
         return local
-    if local.storage_offset():
-        # torch.save fails on a DTensor that starts inside its storage. DLPack gives the same
-        # memory a storage of its own.
+    if local.untyped_storage().nbytes() > local.nbytes:
+        # torch.save would write all of the storage, or fail on a DTensor that starts inside it.
+        # DLPack gives the same memory a storage of its own.
         shareable = local.numel() and local.device.type in ("cpu", "cuda")
         local = torch.from_dlpack(local) if shareable else local.clone()
     whole = torch.empty((*parameter.shape, *local.shape[parameter.ndim :]), device="meta")

@@ -237,3 +237,10 @@ def test_a_lazy_model_saves_before_its_first_forward():
     run.optimizer.load_state_dict(run.optimizer.state_dict())
     assert_same(run.train(12).weights, build().train(12).weights)
     assert run.stats.jumps
+
+
+def test_loading_another_checkpoint_leaves_an_earlier_state_dict_whole():
+    run, other = Run(optimizer=adam).train(11), Run(optimizer=adam).train(16).save()
+    weights, held = run.save()["model"], run.optimizer.state_dict()
+    run.load(other).load({"model": weights, "optimizer": held})
+    assert_same(run.train(9).weights, Run(optimizer=adam).train(20).weights)

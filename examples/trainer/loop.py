@@ -49,6 +49,7 @@ def _train(run: Run, name: str, task: ImageTask, flags: argparse.Namespace, plac
         state = checkpoints.load(checkpoint, settings, place)
         run.load(state)
         rows = state["rows"]
+        del state  # it holds a second copy of the history
         if place.rank == 0:
             metrics.write(folder / "metrics.csv", rows)
             print(f"Resuming from {checkpoint}", flush=True)

@@ -5,11 +5,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from layouts import LAYOUTS, build, outputs, problem, whole_weights
-from problems import Run, assert_near, assert_same, through_file
+from problems import Run, assert_near, assert_same, network, through_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from aadl_dist import averaged_weights
+from aadl_dist.shards import local_tensor
 from benchmarks.ranks import run_on_ranks
 
 
@@ -195,3 +196,35 @@ def test_one_rank_alone_may_read_the_state_dict_under_fsdp2():
         return outputs(run.train(3))
 
     assert_near(run_on_ranks(2, job, timeout=30)[0], outputs(build().train(12)))
+
+
+@pytest.mark.parametrize("steps_before", [0, 17])
+@pytest.mark.parametrize("route", ["ddp", "fsdp2", "fsdp2 without state"])
+def test_dcp_loads_in_place_so_that_only_one_history_exists(route, steps_before, tmp_path):
+    make = ROUTES[route][0]
+
+    def addresses(state):
+        entries = state["optimizer"]["state"].values()
+        return [local_tensor(entry["aadl_dist_row0"]).data_ptr() for entry in entries]
+
+    def job(_):
+        source, run = make().train(11), make().train(steps_before)
+        save_with_dcp(source, tmp_path)
+        state = state_of(run)
+        dcp.load(state, checkpoint_id=tmp_path)
+        load_into(run, state)
+        assert addresses(state) == addresses(state_of(run))
+        assert_same(finish(run), finish(source))
+
+    run_on_ranks(2, job)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_a_ranks_own_file_holds_the_history_once(layout, tmp_path):
+    def job(rank):
+        run = build(layout, network(width=4000)).train(7)
+        torch.save(run.optimizer.state_dict(), tmp_path / str(rank))
+        return (tmp_path / str(rank)).stat().st_size / run.stats.history_bytes
+
+    # Beside the history's 11 copies, Adam has 2 and the marks take an eighth.
+    assert run_on_ranks(2, job) == pytest.approx([13.125 / 11] * 2, abs=0.05)
