@@ -2,6 +2,7 @@
 
 import csv
 import os
+import pickle
 import runpy
 import shutil
 import sys
@@ -9,10 +10,12 @@ from urllib.error import URLError
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 import torchvision
 from launching import ROOT, jumps_reported, reserved_port, run_script
 from PIL import Image
+from torchvision.datasets.utils import calculate_md5
 
 from benchmarks.ranks import run_on_ranks
 
@@ -166,6 +169,46 @@ def test_an_earlier_run_is_neither_overwritten_nor_misread(data):
     launch(CIFAR, data, "--epochs 1")
     assert "pass --resume" in launch(CIFAR, data, "--epochs 1")[0]
     assert "saved with optimizer sgd" in launch(CIFAR, data, "--resume --optimizer adam")[0]
+
+
+def test_pretrained_weights_get_a_head_for_the_datas_classes(data, tmp_path, monkeypatch):
+    weights, published = torchvision.models.ResNet18_Weights.DEFAULT, torchvision.models.resnet18()
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    cached = tmp_path / "hub/checkpoints" / weights.url.rpartition("/")[2]
+    cached.parent.mkdir(parents=True)
+    torch.save(published.state_dict(), cached)
+
+    launch(IMAGENET, data, "--model resnet18 --weights DEFAULT --lr 1e-12 --max-steps 1")
+    (checkpoint,) = tmp_path.glob("out/accelerated/step-*/rank-0.pt")
+    trained = torch.load(checkpoint)["model"]
+    torch.testing.assert_close(trained["module.conv1.weight"], published.conv1.weight)
+    assert trained["module.fc.weight"].shape == (3, 512)
+
+
+def test_cifar_is_downloaded_and_trained_on(tmp_path, monkeypatch):
+    """Local files in the published format, of 8 images each, stand in for the server."""
+    cifar, random = torchvision.datasets.CIFAR10, np.random.default_rng(0)
+    folder = tmp_path / cifar.base_folder
+    folder.mkdir()
+
+    def publish(name, content):
+        (folder / name).write_bytes(pickle.dumps(content))
+        return calculate_md5(folder / name)
+
+    batch = {"data": random.integers(256, size=(8, 3072), dtype=np.uint8), "labels": [*range(8)]}
+    for split in ("train_list", "test_list"):
+        files = [[name, publish(name, batch)] for name, _ in getattr(cifar, split)]
+        monkeypatch.setattr(cifar, split, files)
+    names = {"label_names": list("abcdefghij")}
+    monkeypatch.setitem(cifar.meta, "md5", publish(cifar.meta["filename"], names))
+    monkeypatch.setattr(
+        torchvision.datasets.cifar,
+        "download_and_extract_archive",
+        lambda _url, root, **_: shutil.copytree(folder, root / cifar.base_folder),
+    )
+
+    (row,) = launch(CIFAR, tmp_path / "data", "--epochs 1", ranks=2)
+    assert (row["step"], row["val_images"]) == (3, 8)
 
 
 def test_a_failed_download_is_tried_by_one_rank_and_reported_by_all(tmp_path):
