@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from aadl_dist.averaging import BufferAverage, swapped_in
 from aadl_dist.decision import Decision, decide
 from aadl_dist.distributed.collectives import Collectives
-from aadl_dist.distributed.layouts import layout_of, parameters_of, refuse_deepspeed_caller
+from aadl_dist.distributed.deepspeed import under_deepspeed
+from aadl_dist.distributed.layouts import Finish, layout_of, parameters_of
 from aadl_dist.distributed.team import Team, check_cooperation
 from aadl_dist.guards import Guard
 from aadl_dist.history import History, Share
@@ -23,6 +24,7 @@ from aadl_dist.jumping import held_still, make_jump
 from aadl_dist.options import Options
 from aadl_dist.progress import Progress, has_zero_rate, largest_momentum, start_up_steps
 from aadl_dist.report import DRIFT_WARNING, FOREIGN_HISTORY_WARNING, RUNAWAY_WARNING, Stats
+from aadl_dist.shards import local_tensor
 from aadl_dist.summary import Summary
 from aadl_dist.trial import Trial
 
@@ -33,7 +35,7 @@ Closure = Callable[[], Any] | None
 class Accelerator:
     def __init__(self, optimizer: Optimizer, options: Options) -> None:
         self.options = options
-        self.layout = layout_of(optimizer, options.model)
+        self.layout = under_deepspeed(layout_of(optimizer, options.model), search_heap=True)
         check_cooperation(self.layout, options)
         self.history: History | None = None
         self.buffers = BufferAverage(options.model)
@@ -43,17 +45,19 @@ class Accelerator:
         # For checkpoints. Parameters are named by their id.
         self.stateless: set[int] = set()  # stepped, yet given no state by the optimizer
         self.unchecked_marks: dict[int, Tensor] | None = None
-        self.exported_marks: list[weakref.ref[Tensor]] = []
+        self.exports = WeakIdKeyDictionary()  # from a state dict's marks to the history it aliases
         self.unaveraged_weights: dict[int, Tensor] = {}
-        self.placeholder: History | None = None  # exported for a load to fill, until the next step
         self._team: Team | None = None
         self._started = False
         self._trainable: set[int] | None = None  # None from a load until the next step
         self._forbidden: str | None = None
         self._warned: set[str] = set()
 
-    def before_step(self, closure: Closure) -> Callable[[], None]:
+    def before_step(self, closure: Closure) -> Finish:
         """Returns what to call after the optimizer's own step."""
+        return self.layout.around_step(lambda: self._before_update(closure))
+
+    def _before_update(self, closure: Closure) -> Finish:
         if all(map(has_zero_rate, self.layout.whole.param_groups)):
             # torch.distributed.checkpoint takes such a step to create the optimizer's state.
             return self._note_stateless
@@ -64,7 +68,6 @@ class Accelerator:
                 "safeguard=True evaluates the closure of optimizer.step(closure), but none was "
                 "given: pass one, or make safeguard a callable that returns the loss"
             )
-        self.placeholder = None
         if not self._started:
             self._start()
         if self.unchecked_marks is not None:
@@ -84,6 +87,11 @@ class Accelerator:
                 team.declare_all_replicas()
             self._team = team
         return self._team
+
+    def notice_deepspeed(self) -> None:
+        """It may have taken the optimizer over between `accelerate` and the first step."""
+        if not self._started and (layout := under_deepspeed(self.layout)) is not self.layout:
+            self.layout, self._team = layout, None
 
     def postpone_handshake(self) -> None:
         """Before the first step, the user may still put right what a handshake has found."""
@@ -110,6 +118,7 @@ class Accelerator:
         self.progress = progress
         progress.adopt_stride(self.options, 0.0)
         self._started, self._trainable = False, None
+        self.notice_deepspeed()
         if self._team is not None:
             self._team.link.bytes_exchanged = 0
 
@@ -161,7 +170,6 @@ class Accelerator:
         )
 
     def _start(self) -> None:
-        refuse_deepspeed_caller()
         team = self.team()
         if team.unequal_counters:
             self.postpone_handshake()
@@ -253,9 +261,9 @@ class Accelerator:
 
     def _expire_exports(self) -> None:
         """A state dict aliases the history, so one kept past a change must not pass for valid."""
-        while self.exported_marks:
-            if (marks := self.exported_marks.pop()()) is not None:
-                marks.add_(1)
+        for marks in list(self.exports):
+            local_tensor(marks).add_(1)
+        self.exports.clear()
 
     def _record(self, history: History) -> bool:
         self._expire_exports()

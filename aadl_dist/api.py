@@ -115,7 +115,7 @@ def averaged_weights(optimizer: Optimizer) -> AbstractContextManager[None]:
     """A block in which the model holds the running average of its stored iterates.
 
     Leaving it restores the weights bitwise, also on an exception, and stepping inside it is an
-    error. Under ZeRO and OSS, every rank must enter it.
+    error. Under ZeRO, OSS and DeepSpeed, every rank must enter it.
     """
     return _accelerator(optimizer).averaged_weights()
 

@@ -11,11 +11,10 @@ from torch.optim import Optimizer
 
 from aadl_dist import checkpoint
 from aadl_dist.accelerator import Accelerator
-from aadl_dist.distributed.layouts import DEEPSPEED_REFUSAL
 from aadl_dist.options import Options
 
 ATTRIBUTE = "_aadl_dist"
-FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 class Attachment:
@@ -24,6 +23,7 @@ class Attachment:
     def __init__(self, optimizer: Optimizer, options: Options) -> None:
         self.accelerator: Accelerator | None = Accelerator(optimizer, options)
         self._earlier_step = vars(optimizer).get("step")
+        checkpoint.take_over(self.accelerator)
         self._hooks = checkpoint.install_hooks(self.accelerator)
         self._step = _make_step(optimizer, weakref.ref(self), self._earlier_step)
         reduce = functools.partial(_reduce, weakref.ref(optimizer))
@@ -45,15 +45,11 @@ class Attachment:
 
 
 def unwrap(optimizer: Any) -> Optimizer:
-    """The torch optimizer inside Accelerate's or Lightning's wrapper."""
+    """The torch optimizer inside Accelerate's, DeepSpeed's or Lightning's wrapper."""
     while True:
         packages = {cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__}
         inner = getattr(optimizer, "optimizer", None)
-        if inner is None:
-            break
-        if "deepspeed" in packages:
-            raise TypeError(DEEPSPEED_REFUSAL)
-        if packages.isdisjoint(FRAMEWORKS):
+        if inner is None or packages.isdisjoint(FRAMEWORKS):
             break
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
@@ -84,10 +80,13 @@ def _make_step(
     @torch.compiler.disable
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         attached = attachment()
-        if attached is None or attached.accelerator is None:
+        if attached is None or (accelerator := attached.accelerator) is None:
             return None
+        accelerator.notice_deepspeed()
+        if accelerator.layout.loads_past_hooks:
+            checkpoint.take_over(accelerator)
         closure = kwargs.get("closure", args[0] if args else None)
-        return attached.accelerator.before_step(closure if callable(closure) else None)
+        return accelerator.before_step(closure if callable(closure) else None)
 
     @torch.compiler.disable
     def end(finish: Any) -> None:

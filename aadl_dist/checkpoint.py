@@ -6,7 +6,6 @@ the only places that ZeRO's consolidation and torch.distributed.checkpoint carry
 
 import json
 import warnings
-import weakref
 from dataclasses import asdict
 from typing import Any
 from zipfile import BadZipFile
@@ -24,7 +23,7 @@ from aadl_dist.fingerprints import element_marks
 from aadl_dist.guards import Guard
 from aadl_dist.history import Cursor, History
 from aadl_dist.progress import Progress
-from aadl_dist.shards import Shard, local_tensor, real_view, shaped_like
+from aadl_dist.shards import local_tensor, real_view, shaped_like, with_own_storage
 
 FORMAT_VERSION = 1
 HEADER = "aadl_dist"
@@ -66,9 +65,9 @@ def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
     history = accelerator.history_to_save()
     if history is None:
         # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
-        accelerator.placeholder = None  # free the old one first
         history = History(accelerator.layout.shards(), accelerator.options)
-        accelerator.placeholder = history
+        # A partial load leaves these values to parameters that never moved, and so were not saved.
+        history.claim({})
     slots = history.slots()
 
     def entry(parameter: Tensor) -> Entry:
@@ -77,24 +76,26 @@ def export_entries(accelerator: Accelerator, with_history: bool) -> list[Entry]:
         if is_flattened(parameter):
             # FSDP1 gathers a parameter's state in one buffer, of one dtype.
             tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
-        accelerator.exported_marks.append(weakref.ref(tensors[MARKS]))
-        return {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
+        tensors = {name: shaped_like(parameter, with_own_storage(t)) for name, t in tensors.items()}
+        accelerator.exports[tensors[MARKS]] = history
+        return tensors
 
     return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
 
 
 def export(accelerator: Accelerator) -> tuple[str, list[Entry]]:
     """Everything, whatever `save_history` says: for copies and for replicas."""
-    return export_header(accelerator, True), export_entries(accelerator, True)
+    exists = accelerator.history_to_save() is not None
+    return export_header(accelerator, exists), export_entries(accelerator, exists)
 
 
 @torch.no_grad()
 def restore(accelerator: Accelerator, header: str | None, entries: list[Entry]) -> None:
     """The inverse of `export`. Whatever is wrong with the checkpoint costs only the history."""
     accelerator.resume(Progress())
+    if header is None:
+        return
     try:
-        if header is None:
-            return
         saved = _parse(header)
         stride, regime = saved["progress"].stride, saved["progress"].regime
         accelerator.resume(saved["progress"])
@@ -116,18 +117,21 @@ def restore(accelerator: Accelerator, header: str | None, entries: list[Entry]) 
             RuntimeWarning,
             stacklevel=2,
         )
-    finally:
-        accelerator.placeholder = None
 
 
-def install_hooks(accelerator: Accelerator) -> list[RemovableHandle]:
-    """Also takes over a checkpoint that was loaded before `accelerate` was called."""
-    whole, owner = accelerator.layout.whole, accelerator.layout.owner
+def take_over(accelerator: Accelerator) -> None:
+    """Restore a checkpoint that bypassed our hooks, as one loaded before `accelerate` does."""
+    whole = accelerator.layout.whole
     if whole.param_groups and HEADER in whole.param_groups[0]:
+        owner = accelerator.layout.owner
         entries = [_ours(owner.state.get(p)) for p in parameters_of(owner)]
         header = whole.param_groups[0][HEADER]
         purge(accelerator)
         restore(accelerator, header, entries)
+
+
+def install_hooks(accelerator: Accelerator) -> list[RemovableHandle]:
+    whole, owner = accelerator.layout.whole, accelerator.layout.owner
     hooks = _Hooks(accelerator)
     return [
         owner.register_state_dict_post_hook(hooks.add_entries),
@@ -173,7 +177,9 @@ class _Hooks:
         keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
         owned = parameters_of(self._accelerator.layout.owner)
         entries = [_ours(state.get(keys.get(id(parameter)))) for parameter in owned]
-        self._taken = (groups[0].get(HEADER) if groups else None, entries)
+        # Otherwise torch refuses the checkpoint, and `finish_load` never comes to release it.
+        if [len(g["params"]) for g in groups] == [len(g["params"]) for g in whole.param_groups]:
+            self._taken = (groups[0].get(HEADER) if groups else None, entries)
         stripped = {key: _theirs(entry) if _ours(entry) else entry for key, entry in state.items()}
         return {**state_dict, "state": stripped, "param_groups": [_theirs(g) for g in groups]}
 
@@ -230,9 +236,16 @@ def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Ent
     accelerator.layout.expose_shards()
     saved = {id(p): entry for p, entry in zip(parameters_of(owner), entries, strict=True) if entry}
     shards = accelerator.layout.shards(also=saved)
-    history = _filled_in_place(accelerator, shards, saved)
-    accelerator.history = accelerator.placeholder = None  # free the old ones first
-    history = history or History(shards, accelerator.options)
+    accelerator.history = None  # free the old one first
+    # torch.distributed.checkpoint fills our own tensors in place, which spares a second history.
+    aliased = (
+        accelerator.exports.get(entry[MARKS])
+        for entry in saved.values()
+        if isinstance(entry.get(MARKS), Tensor)
+    )
+    history = next(filter(None, aliased), None)
+    if history is None or not history.covers(shards):
+        history = History(shards, accelerator.options)
     slots = history.slots()
     marks = {}
     for index, (parameter, entry) in enumerate(zip(parameters_of(owner), entries, strict=True)):
@@ -254,20 +267,6 @@ def _restore_history(accelerator: Accelerator, cursor: Cursor, entries: list[Ent
     accelerator.history = history
     accelerator.stateless.update(saved.keys() - {id(p) for p, e in owner.state.items() if e})
     accelerator.unchecked_marks = marks
-
-
-def _filled_in_place(
-    accelerator: Accelerator, shards: list[Shard], entries: dict[int, Entry]
-) -> History | None:
-    """The history whose own tensors are being loaded, as torch.distributed.checkpoint does it."""
-    anchors = (entry.get(PREFIX + "anchor") for entry in entries.values())
-    addresses = {local_tensor(a).data_ptr() for a in anchors if isinstance(a, Tensor)} - {0}
-    for history in (accelerator.history, accelerator.placeholder):
-        if history is not None and history.covers(shards):
-            own = {views["anchor"].data_ptr() for views in history.slots().values()}
-            if own & addresses:
-                return history
-    return None
 
 
 def _slot(entry: Entry, name: str, shape: torch.Size, index: int) -> Tensor:

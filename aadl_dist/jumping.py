@@ -20,6 +20,8 @@ def make_jump(
     mean: Mean | None,
 ) -> str | None:
     """Returns the cause of the skip if the jump did not stay."""
+    if trial:
+        layout.publish_step()
     before = trial.measure() if trial else None
     if trial and before is None:
         return "no_loss"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
+from torch.utils.dlpack import to_dlpack
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -21,15 +22,19 @@ def real_view(tensor: Tensor) -> Tensor:
     return torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
 
 
+def with_own_storage(view: Tensor) -> Tensor:
+    """The same memory where possible. Pickle writes all of a storage for each view of it."""
+    if view.untyped_storage().nbytes() <= view.nbytes:
+        return view
+    shareable = view.numel() and view.device.type in ("cpu", "cuda")
+    # Through a capsule, because a tensor's own export refuses any GPU but the current one.
+    return torch.from_dlpack(to_dlpack(view)) if shareable else view.clone()
+
+
 def shaped_like(parameter: Tensor, local: Tensor) -> Tensor:
     """`local`, sharded as `parameter` is. A complex parameter's last axis of 2 is kept."""
     if not isinstance(parameter, DTensor):
         return local
-    if local.untyped_storage().nbytes() > local.nbytes:
-        # torch.save would write all of the storage, or fail on a DTensor that starts inside it.
-        # DLPack gives the same memory a storage of its own.
-        shareable = local.numel() and local.device.type in ("cpu", "cuda")
-        local = torch.from_dlpack(local) if shareable else local.clone()
     whole = torch.empty((*parameter.shape, *local.shape[parameter.ndim :]), device="meta")
     return DTensor.from_local(
         local, parameter.device_mesh, parameter.placements, shape=whole.shape, stride=whole.stride()

@@ -62,7 +62,7 @@ class Trial:
             if self._model is not None:
                 scene.keep_model(self._model)
             scene.keep_gradients(parameters)
-            restore.enter_context(_same_random_state(parameters))
+            restore.enter_context(_same_random_state(self._layout.devices()))
             # An enclosing autocast would otherwise reuse its casts of other weights.
             torch.clear_autocast_cache()
             restore.callback(torch.clear_autocast_cache)
@@ -130,13 +130,12 @@ class _Scene:
 
 
 @contextmanager
-def _same_random_state(parameters: list[Tensor]) -> Iterator[None]:
-    devices = {parameter.device for parameter in parameters if parameter.device.type != "cpu"}
+def _same_random_state(devices: set[torch.device]) -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         restore.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in devices:
+        for device in (device for device in devices if device.type != "cpu"):
             backend = torch.get_device_module(device)
             restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
         yield

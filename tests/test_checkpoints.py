@@ -1,6 +1,9 @@
 """Saving and loading on one process."""
 
+import gc
 import json
+import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ from problems import Run, adam, assert_near, assert_same, network, sgd
 from torch import nn
 
 from aadl_dist import accelerate, averaged_weights
+from aadl_dist.history import History
 
 
 def bare_sgd(parameters):
@@ -237,6 +241,35 @@ def test_a_lazy_model_saves_before_its_first_forward():
     run.optimizer.load_state_dict(run.optimizer.state_dict())
     assert_same(run.train(12).weights, build().train(12).weights)
     assert run.stats.jumps
+
+
+def test_a_pickled_state_dict_holds_the_history_once():
+    run = Run(network(width=4000), adam).train(7)
+    # Beside the history's 11 copies, Adam has 2 and the marks take an eighth.
+    expected = pytest.approx(13.125 / 11 * run.stats.history_bytes, rel=0.02)
+    assert len(pickle.dumps(run.optimizer.state_dict())) == expected
+
+
+def test_a_dropped_state_dict_leaves_no_placeholder():
+    def histories():
+        gc.collect()
+        return sum(type(item) is History for item in gc.get_objects())
+
+    run, before = Run(optimizer=adam).train(1), histories()
+    state = run.optimizer.state_dict()
+    assert histories() == before + 1
+    del state
+    assert histories() == before
+
+
+def test_a_refused_checkpoint_is_not_kept_alive():
+    saved = Run(optimizer=adam).train(7).save()["optimizer"]
+    row, run = weakref.ref(saved["state"][0]["aadl_dist_row0"]), Run(network()[:3], adam)
+    with pytest.raises(ValueError, match="size of optimizer's group"):
+        run.optimizer.load_state_dict(saved)
+    del saved
+    gc.collect()
+    assert row() is None
 
 
 def test_loading_another_checkpoint_leaves_an_earlier_state_dict_whole():

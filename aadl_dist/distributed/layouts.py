@@ -1,8 +1,7 @@
 """Per kind of optimizer: which tensors are local, how they are replicated, how to publish them."""
 
-import inspect
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from aadl_dist.distributed.fsdp import FsdpModules, is_flattened
 from aadl_dist.shards import Shard
 
 Ranks = tuple[int, ...]
+Finish = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Layout:
 
     trains_apart = False
     can_be_copied = True
+    loads_past_hooks = False
 
     def __init__(self, optimizer: Optimizer, model: nn.Module | None) -> None:
         # Weak, so that dropping the optimizer frees the history at once.
@@ -72,9 +73,20 @@ class Layout:
         """The process group that the optimizer itself names, if it does."""
         return None
 
+    def devices(self) -> set[torch.device]:
+        """Where a forward runs."""
+        return {parameter.device for parameter in parameters_of(self.whole)}
+
+    def around_step(self, begin: Callable[[], Finish]) -> Finish:
+        """Before each call of `step`; the result is called after it. `begin` frames one update."""
+        return begin()
+
     def publish(self) -> None:
         """Make a change to the local shards reach the next forward, on every rank."""
         self.reshard()
+
+    def publish_step(self) -> None:
+        """Likewise for the optimizer's own update, if its `step` has not done so."""
 
     def reshard(self) -> None:
         """Drop FSDP's whole copies. Every rank must, since it decides what a forward gathers."""
@@ -201,11 +213,6 @@ LAYOUTS = {
     "OSS": OssLayout,
     "PostLocalSGDOptimizer": PostLocalLayout,
 }
-DEEPSPEED_REFUSAL = (
-    "DeepSpeed's ZeRO and mixed-precision optimizers cannot be accelerated: they step flat copies "
-    "one group at a time, and offer no way to try, undo or publish a jump. Use FSDP2 or "
-    "ZeroRedundancyOptimizer, or do not call accelerate()."
-)
 
 
 def layout_of(optimizer: Optimizer, model: nn.Module | None) -> Layout:
@@ -228,16 +235,6 @@ def layout_of(optimizer: Optimizer, model: nn.Module | None) -> Layout:
             "checkpoints. If it wraps another optimizer, accelerate that one."
         )
     return layout
-
-
-def refuse_deepspeed_caller() -> None:
-    """DeepSpeed leaves no mark on its client optimizer, so only the call stack shows it."""
-    engines = tuple(f"deepspeed.runtime.{name}" for name in ("zero", "fp16", "bf16_optimizer"))
-    frame = inspect.currentframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(engines):
-            raise RuntimeError(DEEPSPEED_REFUSAL)
-        frame = frame.f_back
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import sys
-import types
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -81,19 +79,6 @@ def test_unsupported_layouts_are_refused():
             accelerate(sgd([nn.Parameter(partial)]))
 
     run_on_ranks(2, job)
-
-
-def test_deepspeed_is_refused_before_any_update():
-    """Its engine is stood in for by a caller with its module's name."""
-    run = Run()
-    engine = types.FunctionType(
-        (lambda o: o.step()).__code__, {"__name__": "deepspeed.runtime.zero.stage_1_and_2"}
-    )
-    run.closure()
-    with pytest.raises(RuntimeError, match="DeepSpeed"):
-        engine(run.optimizer)
-    assert_same(run.weights, Run().weights)
-    assert "deepspeed" not in sys.modules
 
 
 def test_a_nan_on_one_rank_makes_all_skip():

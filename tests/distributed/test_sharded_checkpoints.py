@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from layouts import LAYOUTS, build, outputs, problem, whole_weights
+from layouts import LAYOUTS, adam, build, my_data, outputs, problem, whole_weights
 from problems import Run, assert_near, assert_same, network, through_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights
 from aadl_dist.shards import local_tensor
@@ -214,6 +215,39 @@ def test_dcp_loads_in_place_so_that_only_one_history_exists(route, steps_before,
         dcp.load(state, checkpoint_id=tmp_path)
         load_into(run, state)
         assert addresses(state) == addresses(state_of(run))
+        assert_same(finish(run), finish(source))
+
+    run_on_ranks(2, job)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_a_state_dict_held_across_steps_is_not_trusted(layout):
+    def job(_):
+        run = without_state(layout).train(11)
+        state = state_of(run)
+        state["model"] = through_file(state["model"])
+        load_into(run.train(10), state)
+        with pytest.warns(RuntimeWarning, match="history restarts"):
+            run.train(1)
+
+    run_on_ranks(2, job)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_a_partial_load_resumes_exactly_beside_an_unused_parameter(layout, tmp_path):
+    def make():
+        model = problem()
+        model.unused = torch.nn.Parameter(torch.ones(4, dtype=torch.float64))
+        if layout == "ddp":
+            return Run(DistributedDataParallel(model, find_unused_parameters=True), adam, my_data())
+        return build(layout, model)
+
+    def job(_):
+        source, run = make().train(7), make()
+        save_with_dcp(source, tmp_path)
+        load_with_dcp(run, tmp_path, allow_partial_load=True)
+        with averaged_weights(run.optimizer), averaged_weights(source.optimizer):
+            assert_same(whole_weights(run), whole_weights(source))
         assert_same(finish(run), finish(source))
 
     run_on_ranks(2, job)

@@ -1,0 +1,140 @@
+"""DeepSpeed's real engine. Each rank imports it, which is slow, so each test covers much."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from layouts import ADAM, my_data
+from problems import Run, assert_same, network, regression, rising_loss
+
+from aadl_dist import accelerate, averaged_weights, check_replicas, sync_replicas
+from benchmarks.ranks import run_on_ranks
+
+OFFLOAD = {
+    "zero_optimization": {"offload_optimizer": {"device": "cpu"}},
+    "zero_force_ds_cpu_optimizer": False,
+}
+RIDGE = {"acceleration_type": "anderson", "reg_acc": 1e-3, "relaxation": 0.8}
+# The stage, further configuration, whether to accelerate late, and our options.
+SCENARIOS = [
+    (0, {}, False, {}),
+    (1, {}, False, {"safeguard": "loss"}),
+    (2, {}, True, RIDGE),
+    (2, {"gradient_accumulation_steps": 2, **OFFLOAD}, True, {}),
+]
+
+
+def three_groups(parameters):
+    """The last is too small to give every rank a part, and begins as zeros."""
+    *weights, bias = parameters
+    torch.nn.init.zeros_(bias)
+    groups = [{"params": weights[:2]}, {"params": weights[2:], "lr": 0.001}, {"params": [bias]}]
+    return torch.optim.Adam(groups, **ADAM)
+
+
+class EngineRun(Run):
+    """`late` accelerates DeepSpeed's wrapper; otherwise its client, before `initialize`."""
+
+    def __init__(self, stage, config=None, late=False, plain=False, **options):
+        os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
+        import deepspeed
+
+        deepspeed.comm.torch.build_shm_op = lambda: None  # a faster all_reduce, compiled from C++
+        super().__init__(network(torch.float32), three_groups, plain=plain or late, **options)
+        settings = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, **(config or {})}
+        settings["zero_optimization"] = {"stage": stage, **settings.get("zero_optimization", {})}
+        self.engine, wrapper, _, _ = deepspeed.initialize(
+            model=self.model, optimizer=self.optimizer, config=settings
+        )
+        self.data = [tensor.to(self.model[0].weight.dtype) for tensor in my_data()]
+        if late:
+            assert accelerate(wrapper, store_each_nth=2, **options) is wrapper
+
+    def train(self, steps):
+        for _ in range(steps * self.engine.gradient_accumulation_steps()):
+            self.engine.backward((self.engine(self.data[0]) - self.data[1]).float().square().mean())
+            self.engine.step()
+        return self
+
+
+def observe(run):
+    raw = run.train(17 - run.stats.steps).weights
+    with averaged_weights(run.optimizer):
+        averaged = run.weights
+    assert not torch.equal(averaged, raw)
+    assert_same(run.weights, raw)
+    return run.train(1).weights, averaged, run.stats.steps, run.stats.jumps
+
+
+def assert_failed_trials_leave_no_trace(stage):
+    def loss_then_error():
+        if (count := rising()) == 5 and dist.get_rank() == 1:
+            raise KeyError("mine")
+        return count
+
+    rising = rising_loss()
+    run, plain = EngineRun(stage, safeguard=loss_then_error), EngineRun(stage, plain=True)
+    assert run.train(11).stats.skipped["rejected"] == 2
+    with pytest.raises((KeyError, RuntimeError), match=r"mine|ranks \[1\]"):
+        run.train(1)
+    assert_same(run.weights, plain.train(12).weights)
+    assert len(run.optimizer.param_groups) == 3
+
+
+def assert_a_universal_load_warns():
+    """It copies the groups' keys and Adam's own state, and never calls `load_state_dict`."""
+    header = EngineRun(2).train(5).optimizer.state_dict()["param_groups"][0]["aadl_dist"]
+    run = EngineRun(2).train(1)
+    run.optimizer.param_groups[0]["aadl_dist"] = header
+    with pytest.warns(RuntimeWarning, match="lacks aadl_dist_anchor"):
+        run.train(1)
+    assert (run.train(8).stats.steps, run.stats.jumps) == (14, 2)
+
+
+def test_zero_1_and_2_equal_the_one_process_run():
+    def job(_):
+        return [observe(EngineRun(*engine, **options)) for *engine, options in SCENARIOS]
+
+    one = partial(Run, optimizer=three_groups, data=regression(torch.float32))
+    expected = [observe(one(network(torch.float32), **options)) for *_, options in SCENARIOS]
+    assert min(jumps for *_, jumps in expected) >= 5
+    first, *others = run_on_ranks(3, job)
+    # DeepSpeed's master weights are float32. Without jumps the difference is 8e-3 or more.
+    torch.testing.assert_close(first, expected, rtol=0, atol=1e-4)
+    assert_same(others, [first, first])
+
+
+def test_resumes_failed_trials_and_refusals(tmp_path):
+    def resumes(config):
+        make = partial(EngineRun, 2, config)
+        source = make().train(11)
+        source.engine.save_checkpoint(tmp_path)
+        expected = observe(source)
+        assert source.stats.jumps > 5
+        for late in (False, True):
+            run = make(late=late)
+            run.engine.load_checkpoint(tmp_path)
+            sync_replicas(run.optimizer)
+            assert_same(observe(run), expected)
+            check_replicas(run.optimizer)
+        run = make(plain=True)
+        run.engine.load_checkpoint(tmp_path)
+        accelerate(run.engine.optimizer, store_each_nth=2)
+        assert_same(observe(run), expected)
+
+    def job(_):
+        bfloat16 = {"bf16": {"enabled": True}}
+        assert_failed_trials_leave_no_trace(2)
+        assert_a_universal_load_warns()
+        resumes(bfloat16)
+        for stage, config, name in [(3, {}, "Stage3"), (0, bfloat16, "FP16_UnfusedOptimizer")]:
+            for late in (False, True):
+                with pytest.raises(ValueError, match=f"{name}. Use ZeRO stage 1 or 2"):
+                    EngineRun(stage, config, late).train(1)
+        run = EngineRun(1, late=True)
+        with pytest.raises(RuntimeError, match=r"call engine\.step"):
+            run.optimizer.step()
+
+    run_on_ranks(2, job)
