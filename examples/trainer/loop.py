@@ -1,6 +1,7 @@
 """Training from start or checkpoint to the end, with progress, metrics and the comparison."""
 
 import argparse
+import gc
 import time
 from typing import Any
 
@@ -34,6 +35,8 @@ def fit(
         _train(run, name, task, flags, place)
         if place.rank == 0 and runs[name] is not None:
             print(stats(run.optimizer), flush=True)
+        del run
+        gc.collect()  # or reference cycles keep its history through the next run
     if flags.compare and place.rank == 0:
         plot = flags.output / "comparison.png"
         metrics.plot([flags.output / name / "metrics.csv" for name in runs]).savefig(plot, dpi=100)
