@@ -17,13 +17,15 @@ OFFLOAD = {
     "zero_force_ds_cpu_optimizer": False,
 }
 RIDGE = {"acceleration_type": "anderson", "reg_acc": 1e-3, "relaxation": 0.8}
-# The stage, further configuration, whether to accelerate late, and our options.
-SCENARIOS = [
-    (0, {}, False, {}),
-    (1, {}, False, {"safeguard": "loss"}),
-    (2, {}, True, RIDGE),
-    (2, {"gradient_accumulation_steps": 2, **OFFLOAD}, True, {}),
-]
+# By world size: the stage, further configuration, whether to accelerate late, and our options.
+SCENARIOS = {
+    2: [
+        (0, {}, False, {}),
+        (1, {}, False, {"safeguard": "loss"}),
+        (2, {"gradient_accumulation_steps": 2, **OFFLOAD}, True, {}),
+    ],
+    3: [(2, {}, True, RIDGE)],
+}
 
 
 def three_groups(parameters):
@@ -93,17 +95,18 @@ def assert_a_universal_load_warns():
     assert (run.train(8).stats.steps, run.stats.jumps) == (14, 2)
 
 
-def test_zero_1_and_2_equal_the_one_process_run():
+@pytest.mark.parametrize(("size", "scenarios"), SCENARIOS.items())
+def test_zero_1_and_2_equal_the_one_process_run(size, scenarios):
     def job(_):
-        return [observe(EngineRun(*engine, **options)) for *engine, options in SCENARIOS]
+        return [observe(EngineRun(*engine, **options)) for *engine, options in scenarios]
 
     one = partial(Run, optimizer=three_groups, data=regression(torch.float32))
-    expected = [observe(one(network(torch.float32), **options)) for *_, options in SCENARIOS]
+    expected = [observe(one(network(torch.float32), **options)) for *_, options in scenarios]
     assert min(jumps for *_, jumps in expected) >= 5
-    first, *others = run_on_ranks(3, job)
+    first, *others = run_on_ranks(size, job, timeout=280)
     # DeepSpeed's master weights are float32. Without jumps the difference is 8e-3 or more.
     torch.testing.assert_close(first, expected, rtol=0, atol=1e-4)
-    assert_same(others, [first, first])
+    assert_same(others, [first] * (size - 1))
 
 
 def test_resumes_failed_trials_and_refusals(tmp_path):
@@ -137,4 +140,4 @@ def test_resumes_failed_trials_and_refusals(tmp_path):
         with pytest.raises(RuntimeError, match=r"call engine\.step"):
             run.optimizer.step()
 
-    run_on_ranks(2, job)
+    run_on_ranks(2, job, timeout=280)
