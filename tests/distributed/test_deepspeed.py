@@ -1,6 +1,7 @@
 """DeepSpeed's real engine. Each rank imports it, which is slow, so each test covers much."""
 
 import os
+import sys
 from functools import partial
 
 import pytest
@@ -43,7 +44,8 @@ class EngineRun(Run):
         os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
         import deepspeed
 
-        deepspeed.comm.torch.build_shm_op = lambda: None  # a faster all_reduce, compiled from C++
+        # A faster all_reduce, which would take a compiler and half a minute to build.
+        sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
         super().__init__(network(torch.float32), three_groups, plain=plain or late, **options)
         settings = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, **(config or {})}
         settings["zero_optimization"] = {"stage": stage, **settings.get("zero_optimization", {})}
@@ -103,7 +105,7 @@ def test_zero_1_and_2_equal_the_one_process_run(size, scenarios):
     one = partial(Run, optimizer=three_groups, data=regression(torch.float32))
     expected = [observe(one(network(torch.float32), **options)) for *_, options in scenarios]
     assert min(jumps for *_, jumps in expected) >= 5
-    first, *others = run_on_ranks(size, job, timeout=280)
+    first, *others = run_on_ranks(size, job)
     # DeepSpeed's master weights are float32. Without jumps the difference is 8e-3 or more.
     torch.testing.assert_close(first, expected, rtol=0, atol=1e-4)
     assert_same(others, [first] * (size - 1))
@@ -140,4 +142,4 @@ def test_resumes_failed_trials_and_refusals(tmp_path):
         with pytest.raises(RuntimeError, match=r"call engine\.step"):
             run.optimizer.step()
 
-    run_on_ranks(2, job, timeout=280)
+    run_on_ranks(2, job)
