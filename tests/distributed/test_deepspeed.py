@@ -18,15 +18,13 @@ OFFLOAD = {
     "zero_force_ds_cpu_optimizer": False,
 }
 RIDGE = {"acceleration_type": "anderson", "reg_acc": 1e-3, "relaxation": 0.8}
-# By world size: the stage, further configuration, whether to accelerate late, and our options.
-SCENARIOS = {
-    2: [
-        (0, {}, False, {}),
-        (1, {}, False, {"safeguard": "loss"}),
-        (2, {"gradient_accumulation_steps": 2, **OFFLOAD}, True, {}),
-    ],
-    3: [(2, {}, True, RIDGE)],
-}
+# The stage, further configuration, whether to accelerate late, and our options.
+SCENARIOS = [
+    (0, {}, False, {}),
+    (1, {}, False, {"safeguard": "loss"}),
+    (2, {}, True, RIDGE),
+    (2, {"gradient_accumulation_steps": 2, **OFFLOAD}, True, {}),
+]
 
 
 def three_groups(parameters):
@@ -97,18 +95,17 @@ def assert_a_universal_load_warns():
     assert (run.train(8).stats.steps, run.stats.jumps) == (14, 2)
 
 
-@pytest.mark.parametrize(("size", "scenarios"), SCENARIOS.items())
-def test_zero_1_and_2_equal_the_one_process_run(size, scenarios):
+def test_zero_1_and_2_equal_the_one_process_run():
     def job(_):
-        return [observe(EngineRun(*engine, **options)) for *engine, options in scenarios]
+        return [observe(EngineRun(*engine, **options)) for *engine, options in SCENARIOS]
 
     one = partial(Run, optimizer=three_groups, data=regression(torch.float32))
-    expected = [observe(one(network(torch.float32), **options)) for *_, options in scenarios]
+    expected = [observe(one(network(torch.float32), **options)) for *_, options in SCENARIOS]
     assert min(jumps for *_, jumps in expected) >= 5
-    first, *others = run_on_ranks(size, job)
+    first, *others = run_on_ranks(3, job)
     # DeepSpeed's master weights are float32. Without jumps the difference is 8e-3 or more.
     torch.testing.assert_close(first, expected, rtol=0, atol=1e-4)
-    assert_same(others, [first] * (size - 1))
+    assert_same(others, [first, first])
 
 
 def test_resumes_failed_trials_and_refusals(tmp_path):
