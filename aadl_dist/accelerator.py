@@ -49,6 +49,7 @@ class Accelerator:
         self.unaveraged_weights: dict[int, Tensor] = {}
         self._team: Team | None = None
         self._started = False
+        self._first_parameters: object = None  # the first group's list
         self._trainable: set[int] | None = None  # None from a load until the next step
         self._forbidden: str | None = None
         self._warned: set[str] = set()
@@ -88,10 +89,16 @@ class Accelerator:
             self._team = team
         return self._team
 
-    def notice_deepspeed(self) -> None:
-        """It may have taken the optimizer over between `accelerate` and the first step."""
-        if not self._started and (layout := under_deepspeed(self.layout)) is not self.layout:
-            self.layout, self._team = layout, None
+    def notice_deepspeed(self, search_heap: bool = False) -> None:
+        """It may have taken the optimizer over since `accelerate`, and replaced the parameters."""
+        groups = self.layout.whole.param_groups
+        parameters = groups[0]["params"] if groups else None
+        if self._started and parameters is self._first_parameters:
+            return
+        self._first_parameters = parameters
+        layout = under_deepspeed(self.layout, search_heap)
+        if layout is not self.layout:
+            self.layout, self._team, self._started = layout, None, False
 
     def postpone_handshake(self) -> None:
         """Before the first step, the user may still put right what a handshake has found."""

@@ -89,7 +89,7 @@ class History:
             if key in marks:
                 if not torch.equal(element_marks(weight).cpu(), marks[key]):
                     return False
-            elif weight.shape == shard.shape:
+            elif weight.shape == shard.shape and not weight.is_meta:
                 slots[key]["anchor"].copy_(weight)
                 slots[key]["average"].copy_(weight)
         return True

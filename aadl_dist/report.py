@@ -72,6 +72,11 @@ class Stats:
         return "\n".join(lines)
 
     def _verdict(self) -> str:
+        if not self.steps:
+            return (
+                "This optimizer has not stepped. If training has begun, a framework has replaced "
+                "it: accelerate the one that it made."
+            )
         if (
             self.regime == "smooth"
             and self.skipped["rejected"] + self.skipped["no_loss"] > self.jumps

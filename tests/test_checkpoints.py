@@ -262,6 +262,11 @@ def test_a_dropped_state_dict_leaves_no_placeholder():
     assert histories() == before
 
 
+def test_a_model_on_the_meta_device_has_a_state_dict():
+    run = Run(network().to("meta"), torch.optim.Adagrad, history_device="cpu")
+    assert run.optimizer.state_dict()["state"][0]["aadl_dist_anchor"].shape == (7, 5)
+
+
 def test_a_refused_checkpoint_is_not_kept_alive():
     saved = Run(optimizer=adam).train(7).save()["optimizer"]
     row, run = weakref.ref(saved["state"][0]["aadl_dist_row0"]), Run(network()[:3], adam)

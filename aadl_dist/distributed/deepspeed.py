@@ -15,8 +15,11 @@ from torch import Tensor
 
 from aadl_dist.distributed.layouts import Finish, Layout, Sharding, parameters_of
 
-# Where the classes live that take a client optimizer's parameters over.
-WRAPPER_MODULES = tuple(f"deepspeed.runtime.{name}" for name in ("zero", "fp16", "bf16_optimizer"))
+# Where the classes live that hold a client optimizer.
+HOLDER_MODULES = tuple(
+    f"deepspeed.runtime.{name}" for name in ("engine", "zero", "fp16", "bf16_optimizer")
+)
+MODEL_PARALLELISM = "tensor, pipeline or expert parallelism"
 
 
 class DeepSpeedLayout(Layout):
@@ -88,23 +91,33 @@ def under_deepspeed(layout: Layout, search_heap: bool = False) -> Layout:
         candidates = gc.get_objects()
     else:
         candidates = [frame.f_locals.get("self") for frame in _deepspeed_frames()]
-    kinds = set(filter(_is_wrapper, set(map(type, candidates))))
-    for candidate in candidates:
-        if type(candidate) in kinds and vars(candidate).get("optimizer") is layout.optimizer:
-            return DeepSpeedLayout(layout, candidate)
+    kinds = {kind for kind in set(map(type, candidates)) if _holds_clients(kind)}
+    for holder in candidates:
+        if type(holder) not in kinds or vars(holder).get("optimizer") is not layout.optimizer:
+            continue
+        if not isinstance(holder, torch.nn.Module):
+            return DeepSpeedLayout(layout, holder)
+        # The engine itself, at stage 0. Experts that begin equal would be taken for replicas.
+        engine: Any = holder
+        has_experts = any(getattr(module, "ep_size", 1) > 1 for module in engine.modules())
+        if has_experts or engine.seq_dp_world_size != dist.get_world_size():
+            raise _refusal(MODEL_PARALLELISM)
     return layout
 
 
-def _is_wrapper(kind: type) -> bool:
+def _holds_clients(kind: type) -> bool:
     modules = (str(getattr(base, "__module__", "")) for base in kind.__mro__)
-    return hasattr(kind, "step") and any(name.startswith(WRAPPER_MODULES) for name in modules)
+    return any(name.startswith(HOLDER_MODULES) for name in modules) and hasattr(kind, "step")
 
 
 def _obstacle(wrapper: Any) -> str | None:
-    if type(wrapper).__name__ != "DeepSpeedZeroOptimizer":
-        return f"its {type(wrapper).__name__}"
+    name = type(wrapper).__name__
+    if name == "BF16_Optimizer":
+        return "bfloat16 and a grad_accum_dtype of fp32 below stage 2"
+    if name != "DeepSpeedZeroOptimizer":
+        return f"its {name}"
     if any(dist.get_world_size(g) != dist.get_world_size() for g in wrapper.real_dp_process_group):
-        return "tensor, pipeline or expert parallelism"
+        return MODEL_PARALLELISM
     if getattr(wrapper, "torch_autocast_gradscaler", None):
         return "float16 torch_autocast, whose scaler may skip a group on one rank"
     return None
@@ -112,8 +125,8 @@ def _obstacle(wrapper: Any) -> str | None:
 
 def _refusal(obstacle: str) -> ValueError:
     return ValueError(
-        f"DeepSpeed cannot be accelerated with {obstacle}. Use ZeRO stage 1 or 2 over all ranks, "
-        "or FSDP2, or do not call accelerate()."
+        f"DeepSpeed cannot be accelerated with {obstacle}. Use ZeRO stage 2 with data "
+        "parallelism alone, or FSDP2, or do not call accelerate()."
     )
 
 

@@ -78,7 +78,7 @@ def sync(accelerator: Accelerator) -> None:
 
     header, entries = checkpoint.export(accelerator)
     entries = [
-        _from_first(link, {key: local_tensor(value) for key, value in entry.items()}, axes)
+        _entry_from_first(link, entry, axes)
         for entry, (_, _, axes) in zip(entries, stepped, strict=True)
     ]
     # The counters are one run's, while the buffers' averages belong to a pipeline stage.
@@ -91,6 +91,7 @@ def sync(accelerator: Accelerator) -> None:
 def _team_of_replicas(accelerator: Accelerator, caller: str) -> Team:
     if accelerator.options.distributed is False:
         raise RuntimeError(f"{caller} must communicate, but the optimizer has distributed=False")
+    accelerator.notice_deepspeed(search_heap=True)
     team = accelerator.team()
     if team.lone_ranks and not team.link.alone:
         accelerator.postpone_handshake()
@@ -134,6 +135,13 @@ def _sync_state(link: Collectives, state: Any, parameter: Tensor, axes: list[Ran
     state.pop(parameter, None)
     if entry:
         state[parameter] = entry
+
+
+def _entry_from_first(link: Collectives, entry: Any, axes: list[Ranks]) -> Any:
+    """A rank that only sends keeps its own tensors, so that its history is restored in place."""
+    local = {key: local_tensor(value) for key, value in entry.items()}
+    first = _from_first(link, local, axes)
+    return entry if first is local else first
 
 
 def _from_first(

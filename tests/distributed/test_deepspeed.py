@@ -38,13 +38,14 @@ def three_groups(parameters):
 class EngineRun(Run):
     """`late` accelerates DeepSpeed's wrapper; otherwise its client, before `initialize`."""
 
-    def __init__(self, stage, config=None, late=False, plain=False, **options):
+    def __init__(self, stage, config=None, late=False, plain=False, prepare=id, **options):
         os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
         import deepspeed
 
         # A faster all_reduce, which would take a compiler and half a minute to build.
         sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
         super().__init__(network(torch.float32), three_groups, plain=plain or late, **options)
+        prepare(self)
         settings = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0, **(config or {})}
         settings["zero_optimization"] = {"stage": stage, **settings.get("zero_optimization", {})}
         self.engine, wrapper, _, _ = deepspeed.initialize(
@@ -59,6 +60,12 @@ class EngineRun(Run):
             self.engine.backward((self.engine(self.data[0]) - self.data[1]).float().square().mean())
             self.engine.step()
         return self
+
+
+def add_experts(run):
+    from deepspeed.moe.layer import MoE
+
+    run.model[0].experts = MoE(5, torch.nn.Linear(5, 5), num_experts=2, ep_size=2)
 
 
 def observe(run):
@@ -130,12 +137,21 @@ def test_resumes_failed_trials_and_refusals(tmp_path):
         bfloat16 = {"bf16": {"enabled": True}}
         assert_failed_trials_leave_no_trace(2)
         assert_a_universal_load_warns()
+        stepped_before = EngineRun(2, prepare=lambda run: Run.train(run, 1)).train(20)
+        assert (stepped_before.stats.steps, stepped_before.stats.jumps) == (21, 7)
         resumes(bfloat16)
-        for stage, config, name in [(3, {}, "Stage3"), (0, bfloat16, "FP16_UnfusedOptimizer")]:
+        for stage, config, name in [
+            (3, {}, "Stage3"),
+            (0, bfloat16, "FP16_UnfusedOptimizer"),
+            (1, bfloat16 | {"data_types": {"grad_accum_dtype": "fp32"}}, "below stage 2"),
+        ]:
             for late in (False, True):
-                with pytest.raises(ValueError, match=f"{name}. Use ZeRO stage 1 or 2"):
+                with pytest.raises(ValueError, match=f"{name}. Use ZeRO stage 2"):
                     EngineRun(stage, config, late).train(1)
-        run = EngineRun(1, late=True)
+        with pytest.raises(ValueError, match="expert parallelism"):
+            EngineRun(0, prepare=add_experts).train(1)
+        run = EngineRun(1)
+        check_replicas(run.optimizer)
         with pytest.raises(RuntimeError, match=r"call engine\.step"):
             run.optimizer.step()
 

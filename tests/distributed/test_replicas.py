@@ -96,6 +96,17 @@ def test_any_kind_of_difference_is_found_and_repaired(name):
     run_on_ranks(2, job)
 
 
+@pytest.mark.parametrize("layout", ["ddp", "zero", "fsdp2"])
+def test_a_rank_that_receives_nothing_allocates_no_second_history(layout):
+    def job(_):
+        run = build(layout).train(9)
+        history = run.optimizer._aadl_dist.accelerator.history
+        sync_replicas(run.optimizer)
+        return run.optimizer._aadl_dist.accelerator.history is history
+
+    assert run_on_ranks(2, job) == [True, layout != "ddp"]
+
+
 def test_a_refusal_before_the_first_step_can_be_put_right():
     def job(rank):
         run = Run(network(seed=rank), data=my_data())
