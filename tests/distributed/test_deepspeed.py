@@ -1,4 +1,4 @@
-"""DeepSpeed's real engine. Each rank imports it, which is slow, so each test covers much."""
+"""DeepSpeed's real engine."""
 
 import os
 import sys
@@ -17,6 +17,7 @@ OFFLOAD = {
     "zero_optimization": {"offload_optimizer": {"device": "cpu"}},
     "zero_force_ds_cpu_optimizer": False,
 }
+BFLOAT16 = {"bf16": {"enabled": True}}
 RIDGE = {"acceleration_type": "anderson", "reg_acc": 1e-3, "relaxation": 0.8}
 # The stage, further configuration, whether to accelerate late, and our options.
 SCENARIOS = [
@@ -77,31 +78,6 @@ def observe(run):
     return run.train(1).weights, averaged, run.stats.steps, run.stats.jumps
 
 
-def assert_failed_trials_leave_no_trace(stage):
-    def loss_then_error():
-        if (count := rising()) == 5 and dist.get_rank() == 1:
-            raise KeyError("mine")
-        return count
-
-    rising = rising_loss()
-    run, plain = EngineRun(stage, safeguard=loss_then_error), EngineRun(stage, plain=True)
-    assert run.train(11).stats.skipped["rejected"] == 2
-    with pytest.raises((KeyError, RuntimeError), match=r"mine|ranks \[1\]"):
-        run.train(1)
-    assert_same(run.weights, plain.train(12).weights)
-    assert len(run.optimizer.param_groups) == 3
-
-
-def assert_a_universal_load_warns():
-    """It copies the groups' keys and Adam's own state, and never calls `load_state_dict`."""
-    header = EngineRun(2).train(5).optimizer.state_dict()["param_groups"][0]["aadl_dist"]
-    run = EngineRun(2).train(1)
-    run.optimizer.param_groups[0]["aadl_dist"] = header
-    with pytest.warns(RuntimeWarning, match="lacks aadl_dist_anchor"):
-        run.train(1)
-    assert (run.train(8).stats.steps, run.stats.jumps) == (14, 2)
-
-
 def test_zero_1_and_2_equal_the_one_process_run():
     def job(_):
         return [observe(EngineRun(*engine, **options)) for *engine, options in SCENARIOS]
@@ -115,9 +91,27 @@ def test_zero_1_and_2_equal_the_one_process_run():
     assert_same(others, [first, first])
 
 
-def test_resumes_failed_trials_and_refusals(tmp_path):
-    def resumes(config):
-        make = partial(EngineRun, 2, config)
+def test_failed_trials_leave_no_trace():
+    def job(rank):
+        def loss_then_error():
+            if (count := rising()) == 5 and rank == 1:
+                raise KeyError("mine")
+            return count
+
+        rising = rising_loss()
+        run, plain = EngineRun(2, safeguard=loss_then_error), EngineRun(2, plain=True)
+        assert run.train(11).stats.skipped["rejected"] == 2
+        with pytest.raises((KeyError, RuntimeError), match=r"mine|ranks \[1\]"):
+            run.train(1)
+        assert_same(run.weights, plain.train(12).weights)
+        assert len(run.optimizer.param_groups) == 3
+
+    run_on_ranks(2, job)
+
+
+def test_resume_is_exact_whenever_accelerate_is_called(tmp_path):
+    def job(_):
+        make = partial(EngineRun, 2, BFLOAT16)
         source = make().train(11)
         source.engine.save_checkpoint(tmp_path)
         expected = observe(source)
@@ -133,25 +127,48 @@ def test_resumes_failed_trials_and_refusals(tmp_path):
         accelerate(run.engine.optimizer, store_each_nth=2)
         assert_same(observe(run), expected)
 
+    run_on_ranks(2, job)
+
+
+def test_a_universal_load_restarts_the_history_with_a_warning():
+    """It copies the groups' keys and Adam's own state, and never calls `load_state_dict`."""
+
     def job(_):
-        bfloat16 = {"bf16": {"enabled": True}}
-        assert_failed_trials_leave_no_trace(2)
-        assert_a_universal_load_warns()
-        stepped_before = EngineRun(2, prepare=lambda run: Run.train(run, 1)).train(20)
-        assert (stepped_before.stats.steps, stepped_before.stats.jumps) == (21, 7)
-        resumes(bfloat16)
-        for stage, config, name in [
-            (3, {}, "Stage3"),
-            (0, bfloat16, "FP16_UnfusedOptimizer"),
-            (1, bfloat16 | {"data_types": {"grad_accum_dtype": "fp32"}}, "below stage 2"),
-        ]:
+        header = EngineRun(2).train(5).optimizer.state_dict()["param_groups"][0]["aadl_dist"]
+        run = EngineRun(2).train(1)
+        run.optimizer.param_groups[0]["aadl_dist"] = header
+        with pytest.warns(RuntimeWarning, match="lacks aadl_dist_anchor"):
+            run.train(1)
+        return run.train(8).stats.steps, run.stats.jumps
+
+    assert run_on_ranks(2, job) == [(14, 2)] * 2
+
+
+def test_the_takeover_is_noticed_before_any_step_and_after_plain_ones():
+    def job(_):
+        fresh = EngineRun(1)
+        check_replicas(fresh.optimizer)
+        run = EngineRun(2, prepare=lambda run: Run.train(run, 1)).train(20)
+        return run.stats.steps, run.stats.jumps
+
+    assert run_on_ranks(2, job) == [(21, 7)] * 2
+
+
+def test_other_modes_are_refused():
+    refused = [
+        (3, {}, "Stage3"),
+        (0, BFLOAT16, "FP16_UnfusedOptimizer"),
+        (1, BFLOAT16 | {"data_types": {"grad_accum_dtype": "fp32"}}, "below stage 2"),
+    ]
+
+    def job(_):
+        for stage, config, cause in refused:
             for late in (False, True):
-                with pytest.raises(ValueError, match=f"{name}. Use ZeRO stage 2"):
+                with pytest.raises(ValueError, match=f"{cause}. Use ZeRO stage 2"):
                     EngineRun(stage, config, late).train(1)
         with pytest.raises(ValueError, match="expert parallelism"):
             EngineRun(0, prepare=add_experts).train(1)
-        run = EngineRun(1)
-        check_replicas(run.optimizer)
+        run = EngineRun(1, late=True)
         with pytest.raises(RuntimeError, match=r"call engine\.step"):
             run.optimizer.step()
 
