@@ -20,11 +20,11 @@ def make_jump(
     mean: Mean | None,
 ) -> str | None:
     """Returns the cause of the skip if the jump did not stay."""
+    before = None
     if trial:
         layout.publish_step()
-    before = trial.measure() if trial else None
-    if trial and before is None:
-        return "no_loss"
+        if (before := trial.measure()) is None:
+            return "no_loss"
     kept = False
     try:
         history.jump(coefficients, is_held, mean)

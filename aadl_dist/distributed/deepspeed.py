@@ -5,6 +5,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aadl_dist.distributed.layouts import Finish, Layout, Sharding, parameters_of
+from aadl_dist.snapshots import keep_attribute
 
 # Where the classes live that hold a client optimizer.
 HOLDER_MODULES = tuple(
@@ -69,14 +71,13 @@ class DeepSpeedLayout(Layout):
 
     def _finish_whole(self, groups: list[dict[str, Any]]) -> None:
         self.optimizer.param_groups = groups
-        masters = list(parameters_of(self.optimizer))
-        current = [master.grad for master in masters]
-        try:
-            _set_gradients(masters, self._gradients)
-            self._finish()
-        finally:
-            _set_gradients(masters, current)
-            self._finish, self._gradients = _do_nothing, []
+        finish, gradients = self._finish, self._gradients
+        self._finish, self._gradients = _do_nothing, []
+        with ExitStack() as restore:
+            for master, gradient in zip(parameters_of(self.optimizer), gradients, strict=True):
+                keep_attribute(restore, master, "grad")
+                master.grad = gradient
+            finish()
 
 
 def under_deepspeed(layout: Layout, search_heap: bool = False) -> Layout:
@@ -147,11 +148,6 @@ def _deepspeed_frames() -> Iterator[FrameType]:
         if str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime."):
             yield frame
         frame = frame.f_back
-
-
-def _set_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> None:
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = gradient
 
 
 def _do_nothing() -> None:

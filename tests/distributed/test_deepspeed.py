@@ -166,8 +166,11 @@ def test_other_modes_are_refused():
             for late in (False, True):
                 with pytest.raises(ValueError, match=f"{cause}. Use ZeRO stage 2"):
                     EngineRun(stage, config, late).train(1)
+        with_experts = EngineRun(0, prepare=add_experts)
+        before = with_experts.weights
         with pytest.raises(ValueError, match="expert parallelism"):
-            EngineRun(0, prepare=add_experts).train(1)
+            with_experts.train(1)
+        assert_same(with_experts.weights, before)
         run = EngineRun(1, late=True)
         with pytest.raises(RuntimeError, match=r"call engine\.step"):
             run.optimizer.step()
