@@ -2,10 +2,12 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from fairscale.nn import ShardedDataParallel
 from fairscale.optim import OSS
 from problems import Run, flat, network, regression
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -118,3 +120,32 @@ def whole_weights(run):
     for module in run.model.modules():
         getattr(module, "reshard", lambda: None)()
     return run.weights
+
+
+def state_of(run, **options):
+    for rank in range(dist.get_world_size()) if hasattr(run.optimizer, "optim") else ():
+        run.optimizer.consolidate_state_dict(rank)
+    model, optimizer = get_state_dict(run.model, run.optimizer, options=StateDictOptions(**options))
+    return {"model": model, "optimizer": optimizer}
+
+
+def load_into(run, state, **options):
+    set_state_dict(
+        run.model,
+        run.optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=StateDictOptions(**options),
+    )
+
+
+def save_with_dcp(run, folder):
+    dcp.save(state_of(run), checkpoint_id=folder)
+
+
+def load_with_dcp(run, folder, **settings):
+    state = state_of(run)
+    # With the default, torch cannot load an FSDP1 tensor of which some rank holds no row.
+    planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False, **settings)
+    dcp.load(state, checkpoint_id=folder, planner=planner)
+    load_into(run, state)

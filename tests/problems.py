@@ -108,3 +108,10 @@ def rising_loss():
     """A safeguard under which every jump is rejected."""
     values = iter(range(10**9))
     return lambda: next(values)
+
+
+def with_idle_parts(dtype=torch.float64):
+    model = nn.Sequential(nn.BatchNorm1d(5), network()).to(dtype)
+    model[1][0].bias.requires_grad_(False)
+    model.unused = nn.Parameter(torch.ones(3, dtype=dtype))
+    return model

@@ -4,11 +4,10 @@ import gc
 import json
 import pickle
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
-from problems import Run, adam, assert_near, assert_same, network, sgd
+from problems import Run, adam, assert_same, network, sgd, with_idle_parts
 from torch import nn
 
 from aadl_dist import accelerate, averaged_weights
@@ -17,13 +16,6 @@ from aadl_dist.history import History
 
 def bare_sgd(parameters):
     return torch.optim.SGD(parameters, 0.03)
-
-
-def with_idle_parts(dtype=torch.float64):
-    model = nn.Sequential(nn.BatchNorm1d(5), network()).to(dtype)
-    model[1][0].bias.requires_grad_(False)
-    model.unused = nn.Parameter(torch.ones(3, dtype=dtype))
-    return model
 
 
 @pytest.mark.parametrize("optimizer", [bare_sgd, sgd, adam])
@@ -153,18 +145,6 @@ def test_saving_in_inference_mode_does_not_spoil_training():
     with torch.inference_mode(), averaged_weights(run.optimizer):
         run.save()
     assert_same(run.train(9).weights, Run(with_idle_parts()).train(24).weights)
-
-
-def test_format_1_opens_whole():
-    """The fixture was saved at step 15, beside its averaged weights. Never regenerate it."""
-    saved = torch.load(Path(__file__).parent / "fixtures/format1.pt", weights_only=True)
-    run = Run(with_idle_parts(), adam, with_model=True).load(saved)
-    with averaged_weights(run.optimizer):
-        assert_near(run.model.state_dict(), saved["averaged"])
-    again = run.save()["optimizer"]
-    assert_same(again["state"], saved["optimizer"]["state"])
-    assert (run.stats.steps, run.stats.jumps) == (15, 4)
-    assert run.train(1).stats.jumps == 5
 
 
 @pytest.mark.parametrize("change", ["freeze for good", "freeze while saving", "thaw"])

@@ -4,44 +4,26 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from layouts import LAYOUTS, adam, build, my_data, outputs, problem, whole_weights
+from layouts import (
+    LAYOUTS,
+    adam,
+    build,
+    load_into,
+    load_with_dcp,
+    my_data,
+    outputs,
+    problem,
+    save_with_dcp,
+    state_of,
+    whole_weights,
+)
 from problems import Run, assert_near, assert_same, network, through_file
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights
 from aadl_dist.shards import local_tensor
 from benchmarks.ranks import run_on_ranks
-
-
-def state_of(run, **options):
-    for rank in range(dist.get_world_size()) if hasattr(run.optimizer, "optim") else ():
-        run.optimizer.consolidate_state_dict(rank)
-    model, optimizer = get_state_dict(run.model, run.optimizer, options=StateDictOptions(**options))
-    return {"model": model, "optimizer": optimizer}
-
-
-def load_into(run, state, **options):
-    set_state_dict(
-        run.model,
-        run.optimizer,
-        model_state_dict=state["model"],
-        optim_state_dict=state["optimizer"],
-        options=StateDictOptions(**options),
-    )
-
-
-def save_with_dcp(run, folder):
-    dcp.save(state_of(run), checkpoint_id=folder)
-
-
-def load_with_dcp(run, folder, **settings):
-    state = state_of(run)
-    # With the default, torch cannot load an FSDP1 tensor of which some rank holds no row.
-    planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False, **settings)
-    dcp.load(state, checkpoint_id=folder, planner=planner)
-    load_into(run, state)
 
 
 def save_consolidated(run, folder):

@@ -1,0 +1,65 @@
+"""What earlier releases saved opens whole, and trains on as it did. Never regenerate a fixture.
+
+`format1_results.pt` holds what each run went on to under the release that saved it.
+"""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from layouts import build, load_with_dcp, whole_weights
+from problems import Run, adam, assert_near, assert_same, with_idle_parts
+
+from aadl_dist import averaged_weights
+from benchmarks.ranks import run_on_ranks
+
+FIXTURES = Path(__file__).parent / "fixtures"
+RECORDED = torch.load(FIXTURES / "format1_results.pt", weights_only=True)
+
+
+def results(run):
+    found = {"weights": whole_weights(run)}
+    with averaged_weights(run.optimizer):
+        found["averaged"] = whole_weights(run)
+    found["next"] = whole_weights(run.train(2))
+    return found | {"steps": run.stats.steps, "jumps": run.stats.jumps}
+
+
+def test_a_state_dict():
+    """It was saved at step 15, beside its averaged weights."""
+    saved = torch.load(FIXTURES / "format1.pt", weights_only=True)
+    run = Run(with_idle_parts(), adam, with_model=True).load(saved)
+    with averaged_weights(run.optimizer):
+        assert_near(run.model.state_dict(), saved["averaged"])
+    states = [run.save()["optimizer"]["state"], saved["optimizer"]["state"]]
+    for entry in (entry for state in states for entry in state.values()):
+        del entry["aadl_dist_average"]  # which format 1 had yet to fill
+    assert_same(*states)
+    assert (run.stats.steps, run.stats.jumps) == (15, 4)
+    assert run.train(1).stats.jumps == 5
+
+
+def test_a_pickled_optimizer():
+    model, optimizer = pickle.loads((FIXTURES / "format1.pickle").read_bytes())
+    assert_near(results(Run(model, optimizer, plain=True)), RECORDED["pickle"])
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("fsdp2", 2), ("ddp", 3)])
+def test_a_distributed_checkpoint_of_2_ranks(layout, ranks):
+    def job(_):
+        options = {"store_each_nth": 3, "history_depth": 4, "safeguard": False, "reg_acc": 1e-3}
+        run = build(layout, acceleration_type="anderson", **options)
+        load_with_dcp(run, FIXTURES / "format1_sharded")
+        return results(run)
+
+    assert_near(run_on_ranks(ranks, job)[0], RECORDED["sharded"])
+
+
+def test_an_identity_run_at_its_second_stored_iterate():
+    def job(_):
+        run = build("ddp", acceleration_type="identity", store_each_nth=3, history_depth=3)
+        load_with_dcp(run, FIXTURES / "format1_identity")
+        return results(run)
+
+    assert_near(run_on_ranks(1, job)[0], RECORDED["identity"])
