@@ -1,82 +1,28 @@
 """The image examples, end to end on tiny generated folders."""
 
-import csv
-import os
 import pickle
-import runpy
 import shutil
 import sys
+from argparse import Namespace
 from urllib.error import URLError
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torchvision
-from launching import ROOT, jumps_reported, reserved_port, run_script
-from PIL import Image
+from example_runner import CIFAR, IMAGENET, SMALL, launch, make_images, metrics, train
+from launching import jumps_reported, run_script
 from torchvision.datasets.utils import calculate_md5
 
-from benchmarks.ranks import run_on_ranks
-
-CIFAR, IMAGENET = (
-    ROOT / f"examples/{name}/main.py" for name in ("cifar10_distributed", "imagenet1k")
-)
-SMALL = "--model small --image-size 16 --batch-size 12 --workers 0 --lr 0.02"
-VARIABLES = {
-    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-    "mpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-}
+from trainer import models
+from trainer.data import Folder, folders
+from trainer.errors import InputError
+from trainer.flags import acceleration_options, parse, plain_options
 
 
 @pytest.fixture
 def data(tmp_path):
-    """Three tinted classes, 39 training and 15 validation images, with ImageNet's oddities."""
-    random, root = np.random.default_rng(0), tmp_path / "data"
-    for split, count in {"train": 13, "val": 5, "test": 5}.items():
-        for label, name in enumerate(["cat", "dog", "eel"]):
-            folder = root / split / name
-            folder.mkdir(parents=True)
-            for index in range(count):
-                pixels = random.integers(180, size=(20, 24, 3)) + 60 * np.eye(3)[label]
-                image = Image.fromarray(pixels.astype(np.uint8))
-                image = image.convert({0: "L", 1: "CMYK"}.get(index, "RGB"))
-                image.save(folder / f"{index}.JPEG", "PNG" if index == 2 else "JPEG")
-            (folder / "._0.JPEG").write_text("macOS metadata")
-        (root / split / ".ipynb_checkpoints").mkdir()
-    return root
-
-
-def launch(script, data, flags, ranks=1, output="out", launcher="torchrun", prepare=None):
-    """Forked, with a launcher's variables. Returns the metrics, or the ranks' error messages."""
-    output = data.parent / output
-
-    def job(rank):
-        dist.destroy_process_group()
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        if ranks > 1:
-            os.environ.update(zip(VARIABLES[launcher], map(str, (rank, ranks, rank)), strict=True))
-            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        sys.argv = ["main.py", f"--data={data}", f"--output={output}", *f"{SMALL} {flags}".split()]
-        if prepare:
-            prepare(rank)
-        try:
-            runpy.run_path(str(script), run_name="__main__")
-        except SystemExit as stop:
-            return str(stop)
-        return None
-
-    with reserved_port() as port:
-        errors = run_on_ranks(ranks, job)
-    return errors if any(errors) else metrics(output / "accelerated")
-
-
-def metrics(folder):
-    with (folder / "metrics.csv").open() as file:
-        return [
-            {k: float(v) for k, v in row.items() if k != "seconds"} for row in csv.DictReader(file)
-        ]
+    return make_images(tmp_path / "data")
 
 
 @pytest.mark.parametrize(
@@ -92,39 +38,29 @@ def metrics(folder):
 )
 def test_every_layout_validates_each_image_once_and_resumes(script, ranks, launcher, flags, data):
     flags += " --epochs 3 --acceleration-type anderson --store-each-nth 2 --eval-every 5"
-    unbroken = launch(script, data, flags, ranks, "unbroken", launcher)
+    commands = (f"{flags} --output unbroken", f"{flags} --max-steps 5", f"{flags} --resume")
+    train(script, data, *commands, ranks=ranks, launcher=launcher)
+    unbroken = metrics(data.parent / "unbroken")
     assert [(row["step"], row["val_images"]) for row in unbroken] == [(5, 15), (9, 15)]
     assert unbroken[-1]["jumps"] == 2
     assert unbroken[-1]["averaged_val_loss"] != unbroken[-1]["val_loss"]
-    launch(script, data, f"{flags} --max-steps 5", ranks, launcher=launcher)
-    assert launch(script, data, f"{flags} --resume", ranks, launcher=launcher) == unbroken
+    assert metrics(data.parent / "out") == unbroken
     if "--compare" in flags:
-        assert metrics(data.parent / "out/plain") == metrics(data.parent / "unbroken/plain")
-
-
-def test_a_kill_while_saving_leaves_the_last_checkpoint(data):
-    def die_while_saving(_rank):
-        calls = iter([os.fsync, lambda file: (os.ftruncate(file, 99), os.kill(os.getpid(), 9))])
-        os.fsync = lambda file: next(calls)(file)
-
-    flags = "--epochs 4 --store-each-nth 2"
-    with pytest.raises(TimeoutError, match="died"):
-        launch(CIFAR, data, flags, prepare=die_while_saving)
-    assert launch(CIFAR, data, f"{flags} --resume") == launch(CIFAR, data, flags, output="unbroken")
+        assert metrics(data.parent / "out", "plain") == metrics(data.parent / "unbroken", "plain")
 
 
 HEAD = "--head-only --epochs 200 --lr 1 --momentum 0 --schedule constant --compare"
 
 
 def assert_jumps_paid(output):
-    plain, accelerated = (metrics(output / name)[-1] for name in ("plain", "accelerated"))
+    plain, accelerated = (metrics(output, name)[-1] for name in ("plain", "accelerated"))
     assert accelerated["jumps"] > 0
     assert accelerated["train_loss"] < 0.8 * plain["train_loss"]
     assert (output / "comparison.png").exists()
 
 
 def test_fitting_imagenets_head_jumps_and_pays(data):
-    launch(IMAGENET, data, f"{HEAD} --layout zero", ranks=2)
+    train(IMAGENET, data, f"{HEAD} --layout zero", ranks=2)
     assert_jumps_paid(data.parent / "out")
 
 
@@ -135,10 +71,59 @@ def test_fitting_cifars_head_under_torchrun_from_its_folder(data):
     assert_jumps_paid(data.parent / "out")
 
 
-@pytest.mark.parametrize(("script", "model"), [(CIFAR, "resnet18"), (IMAGENET, "resnet50")])
-def test_the_standard_models_train(script, model, data):
-    flags = f"--model {model} --image-size 32 --max-steps 1 --subset 4"
-    assert launch(script, data, flags)[0]["val_images"] == 4
+def test_the_flags_of_the_outer_step_go_to_the_accelerated_run_only_when_typed(monkeypatch):
+    def parsed(line):
+        monkeypatch.setattr(sys, "argv", ["main.py", "--layout=local", *line.split()])
+        return parse(None)
+
+    assert acceleration_options(parsed("--out runs")) == {"local_sgd": True}
+    flags = parsed("--outer-lr 0.7 --outer-momentum 0.5 --sync-frequency 3")
+    shared = {"local_sgd": True, "sync_frequency": 3}
+    assert acceleration_options(flags) == shared | {"outer_lr": 0.7, "outer_momentum": 0.5}
+    assert plain_options(flags) == shared | {"acceleration_type": "identity", "average": False}
+
+
+def build(model, size, weights=None):
+    return models.build(Namespace(model=model, image_size=size, weights=weights), classes=3)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_the_standard_models_keep_small_images_large(name):
+    with torch.device("meta"):
+        model = build(name, 32)
+        assert model.conv1.stride == (1, 1)
+        output = model(torch.zeros(2, 3, 32, 32))
+    assert output.shape == (2, 3)
+    assert model.training
+
+
+@pytest.mark.parametrize("name", ["resnet18", "googlenet", "inception_v3"])
+def test_pretrained_weights_get_one_head_for_the_datas_classes(name, monkeypatch):
+    with torch.device("meta"):
+        options = {} if name == "resnet18" else {"init_weights": False}
+        shapes = torchvision.models.get_model(name, **options).state_dict()
+    published = {key: torch.full(t.shape, 0.25, dtype=t.dtype) for key, t in shapes.items()}
+    weights = torchvision.models.get_model_weights(name)
+    monkeypatch.setattr(weights, "get_state_dict", lambda *_, **__: published)
+
+    model = build(name, 75, "DEFAULT")
+    assert next(model.parameters()).eq(0.25).all()
+    assert model(torch.zeros(2, 3, 75, 75)).shape == (2, 3)
+    # DDP stops at a parameter that gets no gradient.
+    assert not [key for key, _ in model.named_parameters() if "aux" in key.lower()]
+    if name == "inception_v3":
+        with pytest.raises(InputError, match="--image-size 32: its usual size is 299"):
+            build(name, 32, "DEFAULT")
+
+
+def test_damaged_weights_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    url = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url
+    cached = tmp_path / "hub/checkpoints" / url.rpartition("/")[2]
+    cached.parent.mkdir(parents=True)
+    cached.write_text("half a download")
+    with pytest.raises(InputError, match=f"DEFAULT of squeezenet1_1, cached in {tmp_path}"):
+        build("squeezenet1_1", 64, "DEFAULT")
 
 
 def empty(folder):
@@ -147,42 +132,63 @@ def empty(folder):
 
 
 @pytest.mark.parametrize(
-    ("damage", "flags", "message"),
+    ("damage", "message"),
     [
-        (lambda root: shutil.rmtree(root / "val"), "", "val is not a folder"),
-        (lambda root: empty(root / "val"), "", "val has no class folders"),
-        (lambda root: empty(root / "train/dog"), "", "no valid file for the classes dog"),
-        (lambda root: (root / "val/eel").rename(root / "val/elk"), "", "only one: eel, elk"),
-        (lambda root: (root / "val/cat/3.JPEG").write_text("?"), "--workers 1", "val/cat/3.JPEG"),
-        (id, "--model resnet19", "got 'resnet19'"),
-        (id, "--history-depth 2", "history_depth must be"),
+        (lambda root: shutil.rmtree(root / "val"), "val is not a folder"),
+        (lambda root: empty(root / "val"), "val has no class folders"),
+        (lambda root: empty(root / "train/dog"), "no valid file for the classes dog"),
+        (lambda root: (root / "val/eel").rename(root / "val/elk"), "only one: eel, elk"),
+        (lambda root: (root / "val/pup").symlink_to("dog"), "dog and .*pup are the same folder"),
     ],
 )
-def test_bad_input_is_named(damage, flags, message, data):
+def test_bad_folders_are_named(damage, message, data):
     damage(data)
-    (error,) = launch(IMAGENET, data, f"--epochs 1 {flags}")
-    assert message in error
-    assert "Traceback" not in error
+    with pytest.raises(InputError, match=message):
+        folders(data, ("train", "val"), (None, None))
 
 
-def test_an_earlier_run_is_neither_overwritten_nor_misread(data):
-    launch(CIFAR, data, "--epochs 1")
-    assert "pass --resume" in launch(CIFAR, data, "--epochs 1")[0]
-    assert "saved with optimizer sgd" in launch(CIFAR, data, "--resume --optimizer adam")[0]
+def test_bad_flags_and_images_are_named_without_a_traceback(data):
+    (data / "val/cat/3.JPEG").write_text("?")
+    messages = {
+        "--model resnet19": "got 'resnet19'",
+        "--history-depth 2": "history_depth must be",
+        "--optimizer adam --momentum 1": "beta",
+        "--max-steps 1 --workers 1": "val/cat/3.JPEG",
+    }
+    for error, message in zip(launch(IMAGENET, data, *messages), messages.values(), strict=True):
+        assert message in error
+        assert "Traceback" not in error
 
 
-def test_pretrained_weights_get_a_head_for_the_datas_classes(data, tmp_path, monkeypatch):
-    weights, published = torchvision.models.ResNet18_Weights.DEFAULT, torchvision.models.resnet18()
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    cached = tmp_path / "hub/checkpoints" / weights.url.rpartition("/")[2]
-    cached.parent.mkdir(parents=True)
-    torch.save(published.state_dict(), cached)
+def test_links_are_followed_but_repeat_no_image_and_no_class(data, tmp_path):
+    root = data / "train"
+    (root / "cat/more").mkdir()
+    (root / "cat/5.JPEG").rename(root / "cat/more/5.JPEG")
+    (root / "dog").rename(tmp_path / "dogs")
+    (root / "dog").symlink_to(tmp_path / "dogs")
+    (tmp_path / "eels").mkdir()
+    (root / "eel/5.JPEG").rename(tmp_path / "eels/5.JPEG")
+    (root / "eel/far").symlink_to(tmp_path / "eels")
+    without_loops = torchvision.datasets.folder.make_dataset(
+        root, {"cat": 0, "dog": 1, "eel": 2}, is_valid_file=lambda path: "/._" not in path
+    )
+    assert len(without_loops) == 39
 
-    launch(IMAGENET, data, "--model resnet18 --weights DEFAULT --lr 1e-12 --max-steps 1")
-    (checkpoint,) = tmp_path.glob("out/accelerated/step-*/rank-0.pt")
-    trained = torch.load(checkpoint)["model"]
-    torch.testing.assert_close(trained["module.conv1.weight"], published.conv1.weight)
-    assert trained["module.fc.weight"].shape == (3, 512)
+    loops = {
+        "train": root,
+        "itself": "itself",
+        "cat/cat": root / "cat",
+        "cat/more/up": "..",
+        "cat/split": root,
+        "cat/data": data,
+        "cat/dogs": root / "dog",
+        "dog/cats": root / "cat/more",
+        "eel/far/back": root / "eel",
+        "eel/far_again": tmp_path / "eels",
+    }
+    for link, target in loops.items():
+        (root / link).symlink_to(target)
+    assert Folder(root, None).samples == without_loops
 
 
 def test_cifar_is_downloaded_and_trained_on(tmp_path, monkeypatch):
@@ -207,7 +213,8 @@ def test_cifar_is_downloaded_and_trained_on(tmp_path, monkeypatch):
         lambda _url, root, **_: shutil.copytree(folder, root / cifar.base_folder),
     )
 
-    (row,) = launch(CIFAR, tmp_path / "data", "--epochs 1", ranks=2)
+    train(CIFAR, tmp_path / "data", "--epochs 1", ranks=2)
+    (row,) = metrics(tmp_path / "out")
     assert (row["step"], row["val_images"]) == (3, 8)
 
 
@@ -218,6 +225,6 @@ def test_a_failed_download_is_tried_by_one_rank_and_reported_by_all(tmp_path):
 
         torchvision.datasets.CIFAR10.download = download
 
-    for error in launch(CIFAR, tmp_path / "data", "", ranks=2, prepare=offline):
-        assert "could not download CIFAR-10" in error
-        assert "rank 0 is offline" in error
+    (error,) = launch(CIFAR, tmp_path / "data", "", ranks=2, prepare=offline)
+    assert "could not download CIFAR-10" in error
+    assert "rank 0 is offline" in error

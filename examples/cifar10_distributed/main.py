@@ -1,12 +1,13 @@
 """CIFAR-10 on any number of ranks. On mini-batches few jumps are made: the gain is in the
-averaged weights. Jumps pay with --head-only. See examples/README.md."""
+averaged weights. Jumps pay with --head-only: also try it with --acceleration-type quasi_newton.
+See examples/README.md."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torchvision.datasets import CIFAR10
 from torchvision.transforms import v2
 
@@ -15,8 +16,9 @@ from aadl_dist import accelerate
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from trainer.data import folders
+from trainer.errors import explained, failing_together, from_every_rank
 from trainer.flags import acceleration_options, parse
-from trainer.launch import InputError, Place, launched
+from trainer.launch import Place, launched
 from trainer.loop import fit
 
 
@@ -32,28 +34,24 @@ def datasets(root: Path, size: int, place: Place) -> tuple[Any, Any]:
         [resize, v2.RandomCrop(size, size // 8), v2.RandomHorizontalFlip(), *finish]
     )
     plain = v2.Compose([resize, *finish])
-    if (root / "train").exists() or (root / "test").exists():
-        return folders(root, ("train", "test"), (augmented, plain))
+    # On any node, or the ranks would part here.
+    if any(from_every_rank(any(os.path.lexists(root / split) for split in ("train", "test")))):
+        with failing_together():
+            return folders(root, ("train", "test"), (augmented, plain))
     download(root, place)
     return CIFAR10(root, True, augmented), CIFAR10(root, False, plain)
 
 
 def download(root: Path, place: Place) -> None:
     """Rank 0 first, which serves a shared file system; then one rank on each other node."""
+    problem = (
+        f"could not download CIFAR-10 into {root}. Put {CIFAR10.filename} there, or pass --data "
+        "a folder with train/<class>/ and test/<class>/ images"
+    )
     for my_turn in (place.rank == 0, place.rank != 0 and place.local_rank == 0):
-        problem = None
-        try:
+        with failing_together(), explained(problem, OSError, RuntimeError):
             if my_turn:
                 CIFAR10(root, download=True)
-        except (OSError, RuntimeError) as error:
-            problem = str(error)
-        problems: list[str | None] = [None] * place.world_size
-        dist.all_gather_object(problems, problem)
-        if first := next(filter(None, problems), None):
-            raise InputError(
-                f"could not download CIFAR-10 into {root} ({first}). Put {CIFAR10.filename} "
-                "there, or pass --data a folder with train/<class>/ and test/<class>/ images."
-            )
 
 
 def main() -> None:
@@ -72,7 +70,7 @@ def main() -> None:
     def speed_up(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
         accelerate(optimizer, model=model, **acceleration_options(flags))
 
-    with launched(flags.timeout) as place:
+    with launched(flags.timeout, flags.output) as place:
         fit(datasets(flags.data, flags.image_size, place), flags, place, speed_up)
 
 

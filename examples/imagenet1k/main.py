@@ -1,5 +1,6 @@
 """ImageNet-1k on any number of ranks. On mini-batches few jumps are made: the gain is in the
-averaged weights. Jumps pay with --head-only. See examples/README.md."""
+averaged weights. Jumps pay with --head-only: also try it with --acceleration-type quasi_newton.
+See examples/README.md."""
 
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from aadl_dist import accelerate
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from trainer.data import folders
+from trainer.errors import failing_together
 from trainer.flags import acceleration_options, parse
 from trainer.launch import launched
 from trainer.loop import fit
@@ -26,7 +28,8 @@ def datasets(root: Path, size: int) -> tuple[Any, Any]:
     ]
     augmented = v2.Compose([v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), *finish])
     centred = v2.Compose([v2.Resize(size * 8 // 7), v2.CenterCrop(size), *finish])
-    return folders(root, ("train", "val"), (augmented, centred))
+    with failing_together():
+        return folders(root, ("train", "val"), (augmented, centred))
 
 
 def main() -> None:
@@ -45,7 +48,7 @@ def main() -> None:
     def speed_up(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
         accelerate(optimizer, model=model, **acceleration_options(flags))
 
-    with launched(flags.timeout) as place:
+    with launched(flags.timeout, flags.output) as place:
         fit(datasets(flags.data, flags.image_size), flags, place, speed_up)
 
 

@@ -1,5 +1,6 @@
 """Image folders, and batches that depend only on the seed and the step."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,34 +12,43 @@ from torch.utils.data import Dataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import is_image_file, pil_loader
 
-from trainer.launch import InputError
+from trainer.errors import InputError, explained
 
 
 class Folder(ImageFolder):
-    """An ImageFolder that passes over hidden files and names what it cannot read."""
+    """An ImageFolder that passes over hidden files and loops, and names what it cannot read."""
 
     def __init__(self, root: Path, transform: Callable[..., Any]) -> None:
-        if not root.is_dir():
-            raise InputError(f"{root} is not a folder: expected {root}/<class>/<images>")
-        try:
-            super().__init__(root, transform, loader=_read, is_valid_file=self._is_image)
-        except FileNotFoundError as error:
-            raise InputError(f"{root} lacks images: {error}") from error
+        with explained(f"cannot list {root}", OSError):
+            if not root.is_dir():
+                raise InputError(f"{root} is not a folder: expected {root}/<class>/<images>")
+            super().__init__(root, transform, loader=_read)
 
     def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
-        names = sorted(
-            p.name for p in Path(directory).iterdir() if p.is_dir() and not _is_hidden(p.name)
-        )
-        if not names:
-            raise InputError(
-                f"{directory} has no class folders: expected {directory}/<class>/<images>"
-            )
-        return names, {name: index for index, name in enumerate(names)}
+        root, around = Path(directory), _enclosing(Path(directory))
+        classes: dict[Path, str] = {}
+        for path in sorted(root.iterdir()):
+            if _is_hidden(path.name) or not path.is_dir() or path.resolve() in around:
+                continue
+            if (first := classes.setdefault(path.resolve(), path.name)) != path.name:
+                raise InputError(f"the classes {root / first} and {path} are the same folder")
+        if not classes:
+            raise InputError(f"{root} has no class folders: expected {root}/<class>/<images>")
+        return list(classes.values()), {name: i for i, name in enumerate(classes.values())}
 
-    def _is_image(self, path: str) -> bool:
-        return is_image_file(path) and not any(
-            map(_is_hidden, Path(path).relative_to(self.root).parts)
-        )
+    @staticmethod
+    def make_dataset(
+        directory: str | Path, class_to_idx: dict[str, int], *_: Any, **__: Any
+    ) -> list[tuple[str, int]]:
+        root = Path(directory)
+        homes = {(root / name).resolve() for name in class_to_idx}
+        seen = homes | _enclosing(root)
+        images = {name: _images(root / name, homes, seen) for name in class_to_idx}
+        if empty := [name for name, paths in images.items() if not paths]:
+            raise InputError(
+                f"{root} lacks images: found no valid file for the classes {', '.join(empty)}"
+            )
+        return [(path, class_to_idx[name]) for name, paths in images.items() for path in paths]
 
 
 def folders(
@@ -86,6 +96,33 @@ def batches(
             shuffled_epoch = epoch
         mine = slice(position * batch_size + rank, (position + 1) * batch_size, world_size)
         yield list(zip(order[mine].tolist(), seeds[mine].tolist(), strict=True))
+
+
+def _enclosing(folder: Path) -> set[Path]:
+    """The folder and all above it, along the path as given and along its real one."""
+    return {p.resolve() for p in (folder, *folder.absolute().parents, *folder.resolve().parents)}
+
+
+def _images(folder: Path, homes: set[Path], seen: set[Path]) -> list[str]:
+    """In torchvision's order. Links are followed, except upwards, into a class or a second time."""
+
+    def is_new(path: Path) -> bool:
+        real = path.resolve()
+        if real in seen or (
+            path.is_symlink() and (real in _enclosing(path.parent) or homes & set(real.parents))
+        ):
+            return False
+        seen.add(real)
+        return True
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found = []
+    for parent, children, files in os.walk(folder, onerror=fail, followlinks=True):
+        children[:] = [c for c in sorted(children) if not _is_hidden(c) and is_new(Path(parent, c))]
+        found += [(parent, name) for name in files if is_image_file(name) and not _is_hidden(name)]
+    return [os.path.join(*parts) for parts in sorted(found)]
 
 
 def _is_hidden(name: str) -> bool:

@@ -18,6 +18,16 @@ ACCELERATION_FLAGS: dict[str, Callable[[str], Any]] = {
     "reg_acc": float,
     "sync_frequency": int,
     "history_device": str,
+    "outer_lr": float,
+    "outer_momentum": float,
+}
+HELP = {
+    "acceleration_type": "'--head-only --acceleration-type quasi_newton' fits the head by a "
+    "quasi-Newton method, which ignores --lr and --schedule once it takes over. Its averaged "
+    "weights are its last accepted point, and it refuses --layout local, --store-each-nth and "
+    "--average. '--layout local --acceleration-type outer_nesterov' is DiLoCo",
+    "outer_lr": "the rate of outer_nesterov's outer step",
+    "outer_momentum": "the momentum of outer_nesterov's outer step",
 }
 
 
@@ -58,7 +68,8 @@ def parse(description: str | None, **defaults: Any) -> argparse.Namespace:
     add("--seed", type=_at_least(0), default=0, help="of the weights, the order and the crops")
 
     add = parser.add_argument_group("output").add_argument
-    add("--output", type=Path, help="folder for metrics, checkpoints and the plot")
+    # --out is spelt out because --outer-lr makes that abbreviation ambiguous.
+    add("--output", "--out", type=Path, help="folder for metrics, checkpoints and the plot")
     add(
         "--eval-every",
         type=_at_least(1),
@@ -71,7 +82,9 @@ def parse(description: str | None, **defaults: Any) -> argparse.Namespace:
 
     add = parser.add_argument_group("acceleration (see docs/options.md)").add_argument
     for name, kind in ACCELERATION_FLAGS.items():
-        add(f"--{name.replace('_', '-')}", type=kind, default=argparse.SUPPRESS)
+        add(
+            f"--{name.replace('_', '-')}", type=kind, default=argparse.SUPPRESS, help=HELP.get(name)
+        )
     add("--average", action="store_true", default=argparse.SUPPRESS)
     add("--history-dtype", choices=["bfloat16", "float32", "float64"], default=argparse.SUPPRESS)
     parser.set_defaults(**defaults)
@@ -86,6 +99,12 @@ def acceleration_options(flags: argparse.Namespace) -> dict[str, Any]:
     if "history_dtype" in flags:
         options["history_dtype"] = getattr(torch, flags.history_dtype)
     return options | {"local_sgd": flags.layout == "local"}
+
+
+def plain_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """For the plain run under local SGD: the same averaging of the replicas, and nothing else."""
+    options = {k: v for k, v in acceleration_options(flags).items() if not k.startswith("outer_")}
+    return options | {"acceleration_type": "identity", "average": False}
 
 
 def _at_least(least: float) -> Callable[[str], float]:

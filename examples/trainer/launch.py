@@ -1,27 +1,18 @@
 """One set-up for plain python, torchrun, Slurm and Open MPI."""
 
 import os
-import shutil
-import subprocess
-from collections.abc import Iterator, Mapping
+import socket
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-# Rank, world size and local rank. torchrun comes first, since Slurm may have started it.
-LAUNCHERS = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    # The step's count, which only srun sets: a batch script's own shell is one process.
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
-
-
-class InputError(Exception):
-    """A problem with the user's files or flags, reported without a traceback."""
+from trainer import rendezvous
+from trainer.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -33,12 +24,10 @@ class Place:
 
 
 @contextmanager
-def launched(timeout_minutes: float) -> Iterator[Place]:
-    """Join the process group: NCCL and the local GPU if there is one, else gloo."""
+def launched(timeout_minutes: float, output: Path = Path()) -> Iterator[Place]:
+    """Join the process group. `output` tells jobs apart where the launcher gives them no name."""
     try:
-        place = _find_place(os.environ)
-        _join(place, timedelta(minutes=timeout_minutes))
-        yield place
+        yield _join(timedelta(minutes=timeout_minutes), output)
     except InputError as error:
         # A data loader's worker puts its traceback before the message.
         raise SystemExit(f"error: {str(error).rpartition('InputError: ')[2].strip()}") from None
@@ -46,49 +35,41 @@ def launched(timeout_minutes: float) -> Iterator[Place]:
     dist.destroy_process_group()
 
 
-def _find_place(environment: Mapping[str, str]) -> Place:
-    names = next((n for n in LAUNCHERS if n[0] in environment and n[1] in environment), None)
-    rank, world_size, local_rank = (
-        (int(environment.get(n, 0)) for n in names) if names else (0, 1, 0)
-    )
-    if not torch.cuda.is_available():
-        return Place(rank, world_size, local_rank, torch.device("cpu"))
-    # Slurm may show each task only its own GPU.
-    return Place(
-        rank, world_size, local_rank, torch.device("cuda", local_rank % torch.cuda.device_count())
-    )
-
-
-def _join(place: Place, timeout: timedelta) -> None:
-    on_gpu = place.device.type == "cuda"
+def _join(timeout: timedelta, output: Path) -> Place:
+    rank, world_size, local_rank = rendezvous.ranks(os.environ)
+    store = rendezvous.open_store(os.environ, os.path.abspath(output), timeout)
+    device = choose_device(store, rank, world_size, local_rank)
+    on_gpu = device.type == "cuda"
     if on_gpu:
-        torch.cuda.set_device(place.device)
-    store = None
-    if place.world_size == 1:
-        store = dist.HashStore()
-    else:
-        os.environ["MASTER_ADDR"] = os.environ.get("MASTER_ADDR") or _first_host(os.environ)
-        os.environ.setdefault("MASTER_PORT", "29500")
+        torch.cuda.set_device(device)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=store,
-        rank=place.rank,
-        world_size=place.world_size,
+        rank=rank,
+        world_size=world_size,
         timeout=timeout,
-        device_id=place.device if on_gpu else None,
+        device_id=device if on_gpu else None,
     )
     # Or a rank that stops at once on bad input would cut off one that is still connecting.
     dist.barrier()
+    return Place(rank, world_size, local_rank, device)
 
 
-def _first_host(environment: Mapping[str, str]) -> str:
-    local_size = environment.get("OMPI_COMM_WORLD_LOCAL_SIZE")
-    on_one_node = local_size is not None and local_size == environment["OMPI_COMM_WORLD_SIZE"]
-    if on_one_node or environment.get("SLURM_STEP_NUM_NODES") == "1":
-        return "127.0.0.1"
-    nodes = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST")
-    if nodes and shutil.which("scontrol"):
-        return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[
-            0
-        ]
-    raise InputError("set MASTER_ADDR to the host of rank 0 (with mpirun: -x MASTER_ADDR=...)")
+def choose_device(store: dist.Store, rank: int, world_size: int, local_rank: int) -> torch.device:
+    """A GPU if every rank has one to itself, as NCCL demands. Otherwise all use the CPU."""
+    device, identity = torch.device("cpu"), ""
+    if torch.cuda.is_available():
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        # Not the index: Slurm may show each task only its own GPU, as number 0.
+        identity = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    store.set(f"gpu of {rank}", identity)
+    gpus = {store.get(f"gpu of {other}") for other in range(world_size)} - {b""}
+    if len(gpus) == world_size:
+        return device
+    if gpus and rank == 0:
+        print(
+            f"{world_size} ranks have {len(gpus)} GPU(s), and NCCL needs one for each, so this run "
+            "uses gloo on the CPU. To train on GPUs, start one rank per GPU.",
+            flush=True,
+        )
+    return torch.device("cpu")

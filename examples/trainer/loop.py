@@ -3,6 +3,7 @@
 import argparse
 import gc
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,13 +11,12 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from aadl_dist import stats
-from trainer import checkpoints, metrics
-from trainer.launch import InputError, Place
+from trainer import checkpoints, metrics, output, settings
+from trainer.errors import InputError, explained, failing_together, from_every_rank
+from trainer.launch import Place
 from trainer.run import Accelerate, Run
 from trainer.tasks import HeadTask, ImageTask
 
-# A checkpoint fits only a run that agrees on these.
-FIXED_FLAGS = ("model", "layout", "shard_size", "optimizer", "head_only", "amp", "subset", "seed")
 # A full batch makes an epoch one step, which is too often to validate.
 HEAD_EVAL_EVERY = 20
 
@@ -25,38 +25,67 @@ def fit(
     datasets: tuple[Any, Any], flags: argparse.Namespace, place: Place, speed_up: Accelerate
 ) -> None:
     runs = {"plain": None, "accelerated": speed_up} if flags.compare else {"accelerated": speed_up}
-    for name in runs:
-        if not flags.resume and (found := checkpoints.newest(flags.output / name)):
-            raise InputError(f"{found} exists: pass --resume, or choose another --output")
-    task = (HeadTask if flags.head_only else ImageTask)(*datasets, flags, place)
+    if len(set(from_every_rank(tuple((len(split), *split.classes) for split in datasets)))) > 1:
+        raise InputError(f"--data {flags.data} does not hold the same images on every node")
+    current = settings.describe(datasets[0], flags, place.world_size)
     # The accelerated run goes first, so that a bad option shows at once.
-    for name in reversed(runs):
+    found = {name: output.prepare(name, current, flags, place) for name in reversed(runs)}
+    task = (HeadTask if flags.head_only else ImageTask)(*datasets, flags, place)
+    for resumed in filter(None, found.values()):
+        _refuse_an_earlier_end(resumed, task, flags)
+    for name, checkpoint in found.items():
         run = Run(task, flags, place, runs[name])
-        _train(run, name, task, flags, place)
+        _train(run, name, checkpoint, current, task, flags, place)
         if place.rank == 0 and runs[name] is not None:
             print(stats(run.optimizer), flush=True)
         del run
         gc.collect()  # or reference cycles keep its history through the next run
     if flags.compare and place.rank == 0:
-        plot = flags.output / "comparison.png"
-        metrics.plot([flags.output / name / "metrics.csv" for name in runs]).savefig(plot, dpi=100)
+        plot = flags.output / output.PLOT
+        figure = metrics.plot([flags.output / name / output.METRICS for name in runs])
+        with explained(f"cannot write {plot}", OSError), metrics.replacing(plot) as unfinished:
+            figure.savefig(unfinished, dpi=100)
         print(f"The comparison is in {plot}")
 
 
-def _train(run: Run, name: str, task: ImageTask, flags: argparse.Namespace, place: Place) -> None:
-    folder = flags.output / name
-    settings = {flag: getattr(flags, flag) for flag in FIXED_FLAGS}
-    settings |= {"world size": place.world_size, "classes": task.classes, "batch": task.batch_size}
-    rows: list[metrics.Row] = []
-    if checkpoint := checkpoints.newest(folder):
-        state = checkpoints.load(checkpoint, settings, place)
-        run.load(state)
-        rows = state["rows"]
-        del state  # it holds a second copy of the history
-        if place.rank == 0:
-            metrics.write(folder / "metrics.csv", rows)
-            print(f"Resuming from {checkpoint}", flush=True)
+def _refuse_an_earlier_end(checkpoint: Path, task: ImageTask, flags: argparse.Namespace) -> None:
+    ends = {f"--epochs {flags.epochs}": flags.epochs * task.steps_per_epoch}
+    if flags.max_steps:
+        ends[f"--max-steps {flags.max_steps}"] = flags.max_steps
+    for flag, end in ends.items():
+        if end < checkpoints.step_of(checkpoint):
+            raise InputError(f"{flag} ends at step {end}, which is before {checkpoint}")
 
+
+def _resume(
+    run: Run, checkpoint: Path, current: settings.Settings, place: Place
+) -> list[metrics.Row]:
+    state = checkpoints.read(checkpoint, place)
+    run.load(state, checkpoints.rank_file(checkpoint, place))
+    _write_metrics(checkpoint.parent, state["rows"], place)
+    if place.rank == 0:
+        changes = settings.changes(state["settings"], current)
+        print(f"Resuming from {checkpoint}", *changes, sep="\n  ", flush=True)
+    return state["rows"]
+
+
+def _write_metrics(folder: Path, rows: list[metrics.Row], place: Place) -> None:
+    with failing_together(), explained(f"cannot write {folder / output.METRICS}", OSError):
+        if place.rank == 0:
+            metrics.write(folder / output.METRICS, rows)
+
+
+def _train(
+    run: Run,
+    name: str,
+    checkpoint: Path | None,
+    current: settings.Settings,
+    task: ImageTask,
+    flags: argparse.Namespace,
+    place: Place,
+) -> None:
+    folder = flags.output / name
+    rows = _resume(run, checkpoint, current, place) if checkpoint else []
     first, seconds = (rows[-1]["step"], rows[-1]["seconds"]) if rows else (0, 0.0)
     steps = range(first, min(run.total_steps, flags.max_steps or run.total_steps))
     period = flags.eval_every or (HEAD_EVAL_EVERY if flags.head_only else task.steps_per_epoch)
@@ -74,9 +103,9 @@ def _train(run: Run, name: str, task: ImageTask, flags: argparse.Namespace, plac
         seconds += time.perf_counter() - start
         row |= {"seconds": seconds, **run.validate()}
         rows.append(row | {"jumps": stats(run.optimizer).jumps if name == "accelerated" else 0})
-        checkpoints.save(folder, done, run.state() | {"rows": rows, "settings": settings}, place)
-        if place.rank == 0:
-            metrics.write(folder / "metrics.csv", rows)
+        record = {"rows": rows, "settings": current}
+        checkpoint = checkpoints.save(folder, done, run.state() | record, checkpoint, place)
+        _write_metrics(folder, rows, place)
         bar.set_postfix(loss=row["train_loss"], accuracy=row["val_accuracy"])
         losses, start = [], time.perf_counter()
     bar.close()

@@ -1,6 +1,9 @@
 """The CSV file of a run, and plots of such files."""
 
 import csv
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +13,23 @@ from matplotlib.figure import Figure
 Row = dict[str, Any]
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name that no user's file has, which takes the place of `path` once it is written."""
+    unfinished = path.with_name(f".{uuid.uuid4().hex}-{path.name}")
+    try:
+        yield unfinished
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
 def write(path: Path, rows: list[Row]) -> None:
     """Rewritten whole from the run's state, so a resume neither repeats nor loses a row."""
-    unfinished = path.with_suffix(".tmp")
-    with unfinished.open("w", newline="") as file:
+    with replacing(path) as unfinished, unfinished.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
-    unfinished.replace(path)
 
 
 def read(path: Path) -> dict[str, list[float]]:

@@ -13,7 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from trainer.launch import InputError, Place
+from trainer.errors import InputError, explained
+from trainer.launch import Place
 
 
 def build(flags: argparse.Namespace, classes: int) -> nn.Module:
@@ -23,19 +24,33 @@ def build(flags: argparse.Namespace, classes: int) -> nn.Module:
         raise InputError(
             f"--model must be 'small' or a torchvision classifier, got {flags.model!r}"
         )
+    model = _untrained(flags, classes) if flags.weights is None else _pretrained(flags, classes)
+    usual = torchvision.models.get_model_weights(flags.model).DEFAULT.transforms().crop_size[0]
+    misfit = f"{flags.model} cannot take --image-size {flags.image_size}: its usual size is {usual}"
+    with explained(misfit, RuntimeError, AssertionError), torch.no_grad():
+        model.eval()(torch.zeros(1, 3, flags.image_size, flags.image_size))
+    return model.train()
+
+
+def _untrained(flags: argparse.Namespace, classes: int) -> nn.Module:
     settings = {"aux_logits": False} if flags.model in ("googlenet", "inception_v3") else {}
-    if flags.weights is None:
-        model = torchvision.models.get_model(flags.model, num_classes=classes, **settings)
-        if flags.image_size <= 32 and isinstance(model, torchvision.models.ResNet):
-            # The ImageNet stem would shrink a 32x32 image to 8x8 at once.
-            model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-        return model
-    try:
+    model = torchvision.models.get_model(flags.model, num_classes=classes, **settings)
+    if flags.image_size <= 32 and isinstance(model, torchvision.models.ResNet):
+        # The ImageNet stem would shrink a 32x32 image to 8x8 at once.
+        model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+    return model
+
+
+def _pretrained(flags: argparse.Namespace, classes: int) -> nn.Module:
+    cache = torch.hub.get_dir()
+    # An unknown name, a failed download or a damaged file, whose unpickling can raise anything.
+    with explained(
+        f"cannot get --weights {flags.weights} of {flags.model}, cached in {cache}", Exception
+    ):
         model = torchvision.models.get_model(flags.model, weights=flags.weights)
-    except (KeyError, OSError) as error:
-        raise InputError(
-            f"cannot get the weights {flags.weights} of {flags.model}: {error}"
-        ) from error
+    if isinstance(model, torchvision.models.Inception3):
+        # torchvision refuses aux_logits=False with weights. It drops googlenet's by itself.
+        model.aux_logits, model.AuxLogits = False, None
     name, head = last_linear(model)
     if head.out_features != classes:
         model.set_submodule(name, nn.Linear(head.in_features, classes))
@@ -90,12 +105,13 @@ def make_optimizer(
     cls = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[
         flags.optimizer
     ]
-    settings: dict[str, Any] = {"lr": flags.lr, "weight_decay": flags.weight_decay}
-    settings |= (
-        {"momentum": flags.momentum}
-        if cls is torch.optim.SGD
-        else {"betas": (flags.momentum, 0.999)}
-    )
     if flags.layout == "zero":
-        return ZeroRedundancyOptimizer(parameters, cls, **settings)
-    return cls(parameters, **settings)
+        return ZeroRedundancyOptimizer(parameters, cls, **hyperparameters(flags))
+    return cls(parameters, **hyperparameters(flags))
+
+
+def hyperparameters(flags: argparse.Namespace) -> dict[str, Any]:
+    common = {"lr": flags.lr, "weight_decay": flags.weight_decay}
+    if flags.optimizer == "sgd":
+        return common | {"momentum": flags.momentum}
+    return common | {"betas": (flags.momentum, 0.999)}

@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import accelerate, averaged_weights
 from trainer import models
-from trainer.flags import acceleration_options
-from trainer.launch import InputError, Place
+from trainer.errors import InputError, explained, failing_together
+from trainer.flags import plain_options
+from trainer.launch import Place
 from trainer.tasks import Batch, ImageTask
 
 Accelerate = Callable[[torch.optim.Optimizer, nn.Module], object]
@@ -33,22 +35,17 @@ class Run:
         self._task, self._flags, self._place = task, flags, place
         self.total_steps = flags.epochs * task.steps_per_epoch
         self.model = models.distribute(task.model(), flags, place)
-        self.optimizer = models.make_optimizer(self.model.parameters(), flags)
         self._ema: list[Tensor] = []
         try:
+            self.optimizer = models.make_optimizer(self.model.parameters(), flags)
             if speed_up is not None:
                 speed_up(self.optimizer, self.model)
             else:
                 self._ema = [tensor.clone() for tensor in self._floats()]
                 if flags.layout == "local":
-                    # The same averaging of the replicas, with no jumps.
-                    schedule: dict[str, Any] = {"acceleration_type": "identity", "average": False}
-                    accelerate(self.optimizer, **acceleration_options(flags) | schedule)
+                    accelerate(self.optimizer, **plain_options(flags))
         except (TypeError, ValueError) as error:
             raise InputError(str(error)) from error
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda s: self._rate_factor(s)
-        )
         self._scaler = torch.amp.GradScaler(place.device.type, enabled=flags.amp == "float16")
         if flags.amp == "float16" and flags.layout == "local":
             raise InputError(
@@ -61,6 +58,8 @@ class Run:
         flags, place = self._flags, self._place
         # Dropout then depends on the step alone, and a resume needs no random state.
         torch.manual_seed(hash((flags.seed, number, place.rank)) % 2**32)
+        for group in self.optimizer.param_groups:
+            group["lr"] = flags.lr * self._rate_factor(number)
         self.optimizer.zero_grad()
         parts = (
             tensor.to(place.device, non_blocking=True).tensor_split(flags.accumulate)
@@ -75,7 +74,6 @@ class Run:
             total += loss.detach()
         self._scaler.step(self.optimizer)
         self._scaler.update()
-        self._schedule.step()
         if self._ema:
             weight = max(1 - flags.ema_decay, 9 / (number + 10))  # forgets the random start
             for average, tensor in zip(self._ema, self._floats(), strict=True):
@@ -96,20 +94,23 @@ class Run:
         return {
             "model": self.model.state_dict(),
             "optimizer": optimizer.state_dict() if has_optimizer else None,
-            "schedule": self._schedule.state_dict(),
             "scaler": self._scaler.state_dict(),
             "ema": self._ema,
         }
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: dict[str, Any], path: Path) -> None:
         optimizer_state = [state["optimizer"]]
         if isinstance(self.optimizer, ZeroRedundancyOptimizer):
             dist.broadcast_object_list(optimizer_state)
-        self.model.load_state_dict(state["model"])
+        misfit = f"{path} does not fit this run's --model, --image-size and --weights"
+        with failing_together(), explained(misfit, RuntimeError, ValueError):
+            self.model.load_state_dict(state["model"])
+            _copy(self._ema, state["ema"])
+        # torch would put the saved rate, momentum and decay in place of the flags'.
+        for group in optimizer_state[0]["param_groups"]:
+            group.update(models.hyperparameters(self._flags))
         self.optimizer.load_state_dict(optimizer_state[0])
-        self._schedule.load_state_dict(state["schedule"])
         self._scaler.load_state_dict(state["scaler"])
-        _copy(self._ema, state["ema"])
 
     def _accumulating(self) -> Any:
         return (

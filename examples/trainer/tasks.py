@@ -12,9 +12,15 @@ from torch.utils.data import DataLoader, Subset
 
 from trainer import models
 from trainer.data import Seeded, batches, subset
-from trainer.launch import InputError, Place
+from trainer.errors import InputError, failing_together
+from trainer.launch import Place
 
 Batch = tuple[Tensor, Tensor]
+
+
+def batch_size(train: Any, flags: argparse.Namespace) -> int:
+    images = min(len(train), flags.subset or len(train))
+    return images if flags.head_only else min(flags.batch_size, images)
 
 
 class ImageTask:
@@ -22,9 +28,7 @@ class ImageTask:
         self.classes = len(train.classes)
         self._train, self._test = subset(train, flags.subset), subset(test, flags.subset)
         self._flags, self._place = flags, place
-        self.batch_size = (
-            len(self._train) if flags.head_only else min(flags.batch_size, len(self._train))
-        )
+        self.batch_size = batch_size(train, flags)
         self.steps_per_epoch = len(self._train) // self.batch_size
         if (
             self.batch_size < place.world_size * flags.accumulate
@@ -37,7 +41,8 @@ class ImageTask:
 
     def model(self) -> nn.Module:
         torch.manual_seed(self._flags.seed)
-        return models.build(self._flags, self.classes)
+        with failing_together():  # a download may fail on one node only
+            return models.build(self._flags, self.classes)
 
     def training_batches(self, steps: range) -> Iterable[Batch]:
         place = self._place
