@@ -18,6 +18,7 @@ from trainer import models
 from trainer.data import Folder, folders
 from trainer.errors import InputError
 from trainer.flags import acceleration_options, parse, plain_options
+from trainer.metrics import PLOTTED, read
 
 
 @pytest.fixture
@@ -81,6 +82,17 @@ def test_the_flags_of_the_outer_step_go_to_the_accelerated_run_only_when_typed(m
     shared = {"local_sgd": True, "sync_frequency": 3}
     assert acceleration_options(flags) == shared | {"outer_lr": 0.7, "outer_momentum": 0.5}
     assert plain_options(flags) == shared | {"acceleration_type": "identity", "average": False}
+
+
+@pytest.mark.parametrize("delimiter", [",", ", ", ";", "\t"])
+def test_metrics_are_read_as_spreadsheets_save_them(delimiter, tmp_path):
+    path = tmp_path / "metrics.csv"
+    rows = [["My run"], [name.title() for name in PLOTTED], [*"012345"], [""] * 6]
+    path.write_text(text := "".join(delimiter.join(row) + "\n" for row in rows))
+    assert read(path) == {name: [index] for index, name in enumerate(PLOTTED)}
+    path.write_text(text.replace("2", "two"))
+    with pytest.raises(ValueError, match=r"line 3: val_loss .* got 'two'"):
+        read(path)
 
 
 def build(model, size, weights=None):

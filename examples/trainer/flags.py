@@ -21,20 +21,23 @@ ACCELERATION_FLAGS: dict[str, Callable[[str], Any]] = {
     "outer_lr": float,
     "outer_momentum": float,
 }
-HELP = {
-    "acceleration_type": "'--head-only --acceleration-type quasi_newton' fits the head by a "
-    "quasi-Newton method, which ignores --lr and --schedule once it takes over. Its averaged "
-    "weights are its last accepted point, and it refuses --layout local, --store-each-nth and "
-    "--average. '--layout local --acceleration-type outer_nesterov' is DiLoCo",
-    "outer_lr": "the rate of outer_nesterov's outer step",
-    "outer_momentum": "the momentum of outer_nesterov's outer step",
-}
+ACCELERATION_HELP = """\
+--head-only --acceleration-type quasi_newton
+    fits the head by a quasi-Newton method, which ignores --lr and --schedule
+    once it takes over. Its averaged weights are its last accepted point. It
+    refuses --layout local, --store-each-nth and --average.
+--layout local --acceleration-type outer_nesterov
+    is DiLoCo. --outer-lr and --outer-momentum set its outer step, and do not
+    reach the plain run of --compare.
+"""
+
+
+class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    """Shows defaults, and breaks no line in the middle of a flag."""
 
 
 def parse(description: str | None, **defaults: Any) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=description, formatter_class=_Help)
     add = parser.add_argument_group("data and model").add_argument
     add("--data", type=Path, help="the data set's folder")
     add("--subset", type=_at_least(1), help="use this many images of each split")
@@ -80,11 +83,11 @@ def parse(description: str | None, **defaults: Any) -> argparse.Namespace:
     add("--ema-decay", type=_at_least(0.0), default=0.995, help="of the plain run's EMA")
     add("--timeout", type=_at_least(0.1), default=30.0, help="minutes that a collective may take")
 
-    add = parser.add_argument_group("acceleration (see docs/options.md)").add_argument
+    add = parser.add_argument_group(
+        "acceleration (see docs/options.md)", ACCELERATION_HELP
+    ).add_argument
     for name, kind in ACCELERATION_FLAGS.items():
-        add(
-            f"--{name.replace('_', '-')}", type=kind, default=argparse.SUPPRESS, help=HELP.get(name)
-        )
+        add(f"--{name.replace('_', '-')}", type=kind, default=argparse.SUPPRESS)
     add("--average", action="store_true", default=argparse.SUPPRESS)
     add("--history-dtype", choices=["bfloat16", "float32", "float64"], default=argparse.SUPPRESS)
     parser.set_defaults(**defaults)

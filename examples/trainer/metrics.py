@@ -33,16 +33,30 @@ def write(path: Path, rows: list[Row]) -> None:
 
 
 def read(path: Path) -> dict[str, list[float]]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        rows = list(csv.DictReader(file))
-    if not rows:
+    """Also as a spreadsheet saves it again: with semicolons or tabs, a title or empty rows."""
+    lines = path.read_text(encoding="utf-8-sig").splitlines()
+    for delimiter in ",;\t":
+        table = [
+            [cell.strip().lower() for cell in r] for r in csv.reader(lines, delimiter=delimiter)
+        ]
+        if headers := [index for index, row in enumerate(table) if set(PLOTTED) <= set(row)]:
+            break
+    else:
+        raise ValueError(f"{path} has no header with the columns {', '.join(PLOTTED)}")
+    columns: dict[str, list[float]] = {name: [] for name in PLOTTED}
+    header, *rows = table[headers[0] :]
+    for line, row in enumerate(rows, start=headers[0] + 2):
+        cells = dict(zip(header, row, strict=False))
+        for name in PLOTTED if any(row) else ():
+            try:
+                columns[name].append(float(cell := cells.get(name, "")))
+            except ValueError:
+                raise ValueError(
+                    f"{path}, line {line}: {name} must be a number such as 1234.5, got {cell!r}"
+                ) from None
+    if not columns["step"]:
         raise ValueError(f"{path} has no rows of metrics")
-    try:
-        return {name: [float(row[name]) for row in rows] for name in PLOTTED}
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is not a metrics file as the examples write it: {error!r}"
-        ) from error
+    return columns
 
 
 PLOTTED = (
