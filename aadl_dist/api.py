@@ -8,8 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from aadl_dist import attach
-from aadl_dist.accelerator import Accelerator
-from aadl_dist.distributed import replicas
+from aadl_dist.checkpoint import transfer
 from aadl_dist.options import Options
 from aadl_dist.report import Stats
 
@@ -76,13 +75,13 @@ def accelerate(
             accelerated. The optimizer is then unchanged.
     """
     arguments = dict(locals())
-    inner = attach.unwrap(arguments.pop("optimizer"))
+    inner, wrappers = attach.unwrap(arguments.pop("optimizer"))
     options = Options(**arguments)
     if attach.attachment_of(inner) is not None:
         raise ValueError(
             "this optimizer is already accelerated: call remove_acceleration(optimizer) first"
         )
-    attach.Attachment(inner, options)
+    attach.Attachment(inner, options, wrappers)
     attach.refresh_cached_step(optimizer)
     return optimizer
 
@@ -94,7 +93,7 @@ def distributed_accelerate(optimizer: OptimizerT, **options: Any) -> OptimizerT:
 
 def remove_acceleration(optimizer: OptimizerT) -> OptimizerT:
     """Free the history and return the plain optimizer. One that is plain already is left alone."""
-    inner = attach.unwrap(optimizer)
+    inner, _ = attach.unwrap(optimizer)
     if (attachment := attach.attachment_of(inner)) is not None:
         attachment.remove(inner)
         attach.refresh_cached_step(optimizer)
@@ -103,12 +102,12 @@ def remove_acceleration(optimizer: OptimizerT) -> OptimizerT:
 
 def reset_history(optimizer: Optimizer) -> None:
     """Forget the stored iterates and their average. Call it after rewriting the weights."""
-    _accelerator(optimizer).restart()
+    _attachment(optimizer).cycle.restart()
 
 
 def stats(optimizer: Optimizer) -> Stats:
     """This rank's counters; print them for a verdict. It does not communicate."""
-    return _accelerator(optimizer).stats()
+    return _attachment(optimizer).cycle.stats()
 
 
 def averaged_weights(optimizer: Optimizer) -> AbstractContextManager[None]:
@@ -117,7 +116,7 @@ def averaged_weights(optimizer: Optimizer) -> AbstractContextManager[None]:
     Leaving it restores the weights bitwise, also on an exception, and stepping inside it is an
     error. Under ZeRO, OSS and DeepSpeed, every rank must enter it.
     """
-    return _accelerator(optimizer).averaged_weights()
+    return _attachment(optimizer).cycle.averaged_weights()
 
 
 def check_replicas(optimizer: Optimizer) -> None:
@@ -126,7 +125,7 @@ def check_replicas(optimizer: Optimizer) -> None:
     Raises:
         RuntimeError: On every rank, naming the first that differs.
     """
-    replicas.check(_accelerator(optimizer))
+    transfer.check(_attachment(optimizer).cycle)
 
 
 def sync_replicas(optimizer: Optimizer) -> None:
@@ -138,11 +137,12 @@ def sync_replicas(optimizer: Optimizer) -> None:
         RuntimeError: The ranks did not begin equal, so they may hold distinct parts. Nothing is
             copied.
     """
-    replicas.sync(_accelerator(optimizer))
+    attachment = _attachment(optimizer)
+    transfer.sync(attachment.cycle, attachment.ledger)
 
 
-def _accelerator(optimizer: Optimizer) -> Accelerator:
-    attachment = attach.attachment_of(attach.unwrap(optimizer))
-    if attachment is None or attachment.accelerator is None:
+def _attachment(optimizer: Optimizer) -> attach.Attachment:
+    attachment = attach.attachment_of(attach.unwrap(optimizer)[0])
+    if attachment is None:
         raise ValueError("this optimizer is not accelerated: call accelerate(optimizer) first")
-    return attachment.accelerator
+    return attachment

@@ -9,8 +9,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from aadl_dist import checkpoint
-from aadl_dist.accelerator import Accelerator
+from aadl_dist.checkpoint.hooks import Hooks
+from aadl_dist.checkpoint.ledger import Ledger
+from aadl_dist.checkpoint.loading import load
+from aadl_dist.checkpoint.saving import save_everything
+from aadl_dist.distributed.layouts import layout_of
+from aadl_dist.distributed.layouts.base import Update
+from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
+from aadl_dist.engine.cycle import Closure, Cycle, Phase
 from aadl_dist.options import Options
 
 ATTRIBUTE = "_aadl_dist"
@@ -20,22 +26,20 @@ FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "lightning_fabric", "pytor
 class Attachment:
     """All that `accelerate` adds to an optimizer. It refers to the optimizer only weakly."""
 
-    def __init__(self, optimizer: Optimizer, options: Options) -> None:
-        self.accelerator: Accelerator | None = Accelerator(optimizer, options)
+    def __init__(self, optimizer: Optimizer, options: Options, wrappers: list[Any]) -> None:
+        layout = under_deepspeed(layout_of(optimizer, options.model), [*wrappers, options.model])
+        self.ledger = Ledger()
+        self.cycle = Cycle(layout, options, self.ledger.expire_exports)
+        self._hooks = Hooks(self.cycle, self.ledger)
+        self._first_parameters: object = None  # the first group's list, which DeepSpeed replaces
         self._earlier_step = vars(optimizer).get("step")
-        checkpoint.take_over(self.accelerator)
-        self._hooks = checkpoint.install_hooks(self.accelerator)
         self._step = _make_step(optimizer, weakref.ref(self), self._earlier_step)
         reduce = functools.partial(_reduce, weakref.ref(optimizer))
         vars(optimizer).update({ATTRIBUTE: self, "step": self._step, "__reduce_ex__": reduce})
 
     def remove(self, optimizer: Optimizer) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        # If a scheduler has wrapped our step since, it stays in that chain and only passes on.
-        if self.accelerator is not None:
-            checkpoint.purge(self.accelerator)
-        self.accelerator = None
+        """If a scheduler has wrapped our step since, it stays in that chain and only passes on."""
+        self._hooks.remove()
         attributes = vars(optimizer)
         del attributes[ATTRIBUTE], attributes["__reduce_ex__"]
         if attributes.get("step") is self._step:
@@ -43,20 +47,44 @@ class Attachment:
             if self._earlier_step is not None:
                 attributes["step"] = self._earlier_step
 
+    @torch.compiler.disable
+    def begin_step(self, closure: Closure) -> Update | None:
+        cycle = self.cycle
+        parameters = cycle.layout.groups[0]["params"] if cycle.layout.groups else None
+        if cycle.phase is Phase.STARTING or parameters is not self._first_parameters:
+            self._first_parameters = parameters
+            cycle.notice_deepspeed()
+        if cycle.layout.loads_past_hooks:
+            self._hooks.take_over()
+        update = cycle.layout.begin_step(lambda: cycle.begin(closure))
+        if update is not None and closure is None:
+            update.before()
+        return update
 
-def unwrap(optimizer: Any) -> Optimizer:
-    """The torch optimizer inside Accelerate's, DeepSpeed's or Lightning's wrapper."""
+    @torch.compiler.disable
+    def end_step(self, update: Update | None, result: Any) -> None:
+        cycle = self.cycle
+        if update is None or not cycle.schedule.steps or cycle.schedule.next_step_stores:
+            self.ledger.note_stepped(cycle.layout.local_optimizer)
+        if update is not None:
+            update.after(result)
+
+
+def unwrap(optimizer: Any) -> tuple[Optimizer, list[Any]]:
+    """The torch optimizer, and Accelerate's, DeepSpeed's or Lightning's wrappers round it."""
+    wrappers = []
     while True:
         packages = {cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__}
         inner = getattr(optimizer, "optimizer", None)
         if inner is None or packages.isdisjoint(FRAMEWORKS):
             break
+        wrappers.append(optimizer)
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
         )
-    return optimizer
+    return optimizer, wrappers
 
 
 def attachment_of(optimizer: Optimizer) -> Attachment | None:
@@ -77,29 +105,22 @@ def _make_step(
     """A stand-in for the bound method. A real one would tie the history into a reference cycle."""
     reference = weakref.ref(optimizer)
 
-    @torch.compiler.disable
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        attached = attachment()
-        if attached is None or (accelerator := attached.accelerator) is None:
-            return None
-        accelerator.notice_deepspeed()
-        if accelerator.layout.loads_past_hooks:
-            checkpoint.take_over(accelerator)
-        closure = kwargs.get("closure", args[0] if args else None)
-        return accelerator.before_step(closure if callable(closure) else None)
-
-    @torch.compiler.disable
-    def end(finish: Any) -> None:
-        if finish is not None:
-            finish()
-
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        finish = begin(args, kwargs)
-        if earlier is None:
-            result = type(self).step(self, *args, **kwargs)
-        else:
-            result = earlier(*args, **kwargs)
-        end(finish)
+        plain = earlier or functools.partial(type(self).step, self)
+        attached = attachment()
+        if attached is None or attached is not attachment_of(self):
+            return plain(*args, **kwargs)
+        closure = kwargs.get("closure", args[0] if args else None)
+        closure = closure if callable(closure) else None
+        update = attached.begin_step(closure)
+        if update is not None and closure is not None:
+            watched = _then_before(closure, update)
+            if "closure" in kwargs:
+                kwargs["closure"] = watched
+            else:
+                args = (watched, *args[1:])
+        result = plain(*args, **kwargs)
+        attached.end_step(update, result)
         return result
 
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -119,17 +140,35 @@ def _make_step(
     return step
 
 
+def _then_before(closure: Callable[..., Any], update: Update) -> Callable[..., Any]:
+    """The gradients are ready once the optimizer has called the closure for the first time."""
+    pending = [update]
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        if pending:
+            _show_gradients(pending.pop())
+        return loss
+
+    return watched
+
+
+@torch.compiler.disable
+def _show_gradients(update: Update) -> None:
+    update.before()
+
+
 def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
     """`Optimizer.__getstate__` drops attributes, so a copy would silently stop accelerating."""
     optimizer = reference()
-    accelerator = vars(optimizer)[ATTRIBUTE].accelerator
-    options = accelerator.options
+    attached = vars(optimizer)[ATTRIBUTE]
+    options = attached.cycle.options
     obstacles = {
         "a safeguard callable, which would still evaluate the original": callable(
             options.safeguard
         ),
         "a process group": options.process_group is not None
-        or not accelerator.layout.can_be_copied,
+        or not attached.cycle.layout.can_be_copied,
     }
     for obstacle, present in obstacles.items():
         if present:
@@ -139,7 +178,8 @@ def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
             )
     ours = (ATTRIBUTE, "step", "__reduce_ex__")
     state = {key: value for key, value in optimizer.__getstate__().items() if key not in ours}
-    return revive, (type(optimizer),), (state, options.as_dict(), checkpoint.export(accelerator))
+    saved = save_everything(attached.cycle, attached.ledger)
+    return revive, (type(optimizer),), (state, options.as_dict(), saved)
 
 
 def revive(cls: Any) -> Any:
@@ -154,9 +194,8 @@ def revive(cls: Any) -> Any:
         state, options, exported = saved
         del vars(optimizer)["__setstate__"]
         optimizer.__setstate__(state)
-        accelerator = Attachment(optimizer, Options(**options)).accelerator
-        assert accelerator is not None
-        checkpoint.restore(accelerator, *exported)
+        attached = Attachment(optimizer, Options(**options), [])
+        load(attached.cycle, attached.ledger, *exported)
 
     vars(optimizer)["__setstate__"] = set_state
     return optimizer

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-ACCELERATION_TYPES = ("auto", "anderson", "anderson_normal_equation", "identity")
 HISTORY_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -37,11 +36,12 @@ class Options:
     save_history: bool
 
     def __post_init__(self) -> None:
-        self._check_type()
+        if isinstance(self.acceleration_type, str):
+            self._normalise("acceleration_type", self.acceleration_type.lower())
         self._check_real("relaxation", allow_zero=False)
         self._check_real("reg_acc", allow_zero=True)
         self._check_integer("wait_iterations", 0)
-        self._check_integer("history_depth", 4 if self.acceleration_type == "auto" else 3)
+        self._check_integer("history_depth", 3)
         self._check_integer("store_each_nth", 1, optional=True)
         self._check_integer("frequency", 1, optional=True)
         self._check_integer("sync_frequency", 1)
@@ -52,11 +52,7 @@ class Options:
         self._check_device("history_device")
         self._check_device("compute_device")
         self._check_objects()
-        self._check_combinations()
-
-    @property
-    def is_textbook(self) -> bool:
-        return self.acceleration_type.startswith("anderson")
+        self._check_cooperation()
 
     def as_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -72,23 +68,21 @@ class Options:
             shared["safeguard"] = "a callable"
         return {name: str(value) for name, value in shared.items()}
 
-    def _complaint(self, name: str, allowed: str) -> str:
+    def complaint(self, name: str, allowed: str) -> str:
         return f"{name} must be {allowed}, got {getattr(self, name)!r}"
+
+    def refuse(self, name: str, only: Any, reason: str) -> None:
+        """For a type with which an option makes no sense."""
+        if getattr(self, name) != only:
+            allowed = f"{only!r} with acceleration_type={self.acceleration_type!r}, {reason}"
+            raise ValueError(self.complaint(name, allowed))
 
     def _normalise(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    def _check_type(self) -> None:
-        complaint = self._complaint("acceleration_type", f"one of {ACCELERATION_TYPES}")
-        if not isinstance(self.acceleration_type, str):
-            raise TypeError(complaint)
-        if self.acceleration_type.lower() not in ACCELERATION_TYPES:
-            raise ValueError(complaint)
-        self._normalise("acceleration_type", self.acceleration_type.lower())
-
     def _check_real(self, name: str, allow_zero: bool) -> None:
         value = getattr(self, name)
-        complaint = self._complaint(name, f"a finite number {'>=' if allow_zero else '>'} 0")
+        complaint = self.complaint(name, f"a finite number {'>=' if allow_zero else '>'} 0")
         if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError(complaint)
         if not math.isfinite(value) or value < 0 or (value == 0 and not allow_zero):
@@ -99,7 +93,7 @@ class Options:
         value = getattr(self, name)
         if value is None and optional:
             return
-        complaint = self._complaint(name, f"an integer >= {least}{' or None' if optional else ''}")
+        complaint = self.complaint(name, f"an integer >= {least}{' or None' if optional else ''}")
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise TypeError(complaint)
         if value < least:
@@ -110,13 +104,13 @@ class Options:
         value = getattr(self, name)
         if not isinstance(value, bool) and not (optional and value is None):
             allowed = "True, False or None" if optional else "True or False"
-            raise TypeError(self._complaint(name, allowed))
+            raise TypeError(self.complaint(name, allowed))
 
     def _check_device(self, name: str) -> None:
         value = getattr(self, name)
         if value is None:
             return
-        complaint = self._complaint(name, "None or an available device, such as 'cpu'")
+        complaint = self.complaint(name, "None or an available device, such as 'cpu'")
         if name == "history_device" and (isinstance(value, bool) or callable(value)):
             raise TypeError(
                 f"{complaint}. Some AADL scripts pass safeguard as the tenth argument, where "
@@ -135,22 +129,19 @@ class Options:
     def _check_objects(self) -> None:
         if not (isinstance(self.safeguard, bool | None) or callable(self.safeguard)):
             allowed = "None, True, False or a callable that returns the loss"
-            raise TypeError(self._complaint("safeguard", allowed))
+            raise TypeError(self.complaint("safeguard", allowed))
         if not isinstance(self.model, torch.nn.Module | None):
-            raise TypeError(self._complaint("model", "a torch.nn.Module or None"))
+            raise TypeError(self.complaint("model", "a torch.nn.Module or None"))
         if self.process_group is not None and not isinstance(self.process_group, dist.ProcessGroup):
             allowed = "None or a process group that this rank belongs to"
-            raise TypeError(self._complaint("process_group", allowed))
+            raise TypeError(self.complaint("process_group", allowed))
         if self.history_dtype is not None and self.history_dtype not in HISTORY_DTYPES:
             # float16 is left out because small differences underflow in it.
             kind = ValueError if isinstance(self.history_dtype, torch.dtype) else TypeError
-            raise kind(self._complaint("history_dtype", f"None or one of {HISTORY_DTYPES}"))
+            raise kind(self.complaint("history_dtype", f"None or one of {HISTORY_DTYPES}"))
 
-    def _check_combinations(self) -> None:
-        if self.acceleration_type == "auto" and self.reg_acc:
-            allowed = "0 with acceleration_type='auto', which regularises itself"
-            raise ValueError(self._complaint("reg_acc", allowed))
+    def _check_cooperation(self) -> None:
         for name in ("local_sgd", "process_group"):
             if self.distributed is False and getattr(self, name) not in (None, False):
                 allowed = "None with distributed=False, which never communicates"
-                raise ValueError(self._complaint(name, allowed))
+                raise ValueError(self.complaint(name, allowed))

@@ -24,22 +24,6 @@ REGIMES = {
     "off": "acceleration_type='identity' makes no jumps.",
 }
 
-DRIFT_WARNING = (
-    "aadl_dist: replicas that began equal now differ. Likely causes: a learning rate or scheduler "
-    "that differs between ranks, a step taken under no_sync or skipped on one rank, or weights "
-    "changed on one rank. check_replicas(optimizer) names the first difference, and "
-    "sync_replicas(optimizer) repairs it. If they are meant to train apart, pass local_sgd=True."
-)
-RUNAWAY_WARNING = (
-    "aadl_dist: momentum keeps carrying the weights uphill, so it outlasts the stride and jumps "
-    "could run away. They are held back while that lasts. Set store_each_nth to 1 / (1 - momentum) "
-    "or more."
-)
-FOREIGN_HISTORY_WARNING = (
-    "aadl_dist: the history restarts, because the checkpoint's does not belong to the current "
-    "weights. The optimizer's own state was loaded."
-)
-
 
 @dataclass(frozen=True)
 class Stats:
@@ -62,7 +46,9 @@ class Stats:
             f"  regime: {self.regime}. {self._verdict()}",
         ]
         if skips := [
-            f"{n} {cause} ({SKIP_CAUSES[cause]})" for cause, n in self.skipped.items() if n
+            f"{n} {cause} ({SKIP_CAUSES.get(cause, cause)})"
+            for cause, n in self.skipped.items()
+            if n
         ]:
             lines.append(f"  skipped: {', '.join(skips)}")
         lines.append(
@@ -86,7 +72,7 @@ class Stats:
             return "Strides agree, but no jump has been made yet."
         if self.regime == "noisy" and self.jumps > self.skipped["noisy"] == 0:
             return "Strides disagree, and forced jumps are likely to hurt. Try 'auto'."
-        return REGIMES[self.regime]
+        return REGIMES.get(self.regime, "")
 
 
 def _size(count: float) -> str:

@@ -11,7 +11,7 @@ from problems import Run, adam, assert_same, network, sgd, with_idle_parts
 from torch import nn
 
 from aadl_dist import accelerate, averaged_weights
-from aadl_dist.history import History
+from aadl_dist.storage.vectors import Vectors
 
 
 def bare_sgd(parameters):
@@ -68,8 +68,13 @@ def test_the_history_may_be_left_out():
 
 
 def edit_header(saved, **changes):
+    """At any depth."""
+
+    def edit(part):
+        return part | {key: changes[key] for key in changes if key in part}
+
     group = saved["optimizer"]["param_groups"][0]
-    group["aadl_dist"] = json.dumps(json.loads(group["aadl_dist"]) | changes)
+    group["aadl_dist"] = json.dumps(json.loads(group["aadl_dist"], object_hook=edit))
 
 
 def entry(saved):
@@ -78,7 +83,7 @@ def entry(saved):
 
 DAMAGE = {
     "history_depth 9": lambda saved: edit_header(saved, history_depth=9),
-    "format version 2": lambda saved: edit_header(saved, version=2, progress="anything"),
+    "format version 3": lambda saved: edit_header(saved, version=3, schedule="anything"),
     "header is damaged": lambda saved: edit_header(saved, cursor=None),
     "damaged .*Zip": lambda saved: edit_header(saved, buffers="UEsDBA=="),
     "lacks aadl_dist_row3": lambda saved: entry(saved).pop("aadl_dist_row3"),
@@ -233,7 +238,7 @@ def test_a_pickled_state_dict_holds_the_history_once():
 def test_a_dropped_state_dict_leaves_no_placeholder():
     def histories():
         gc.collect()
-        return sum(type(item) is History for item in gc.get_objects())
+        return sum(type(item) is Vectors for item in gc.get_objects())
 
     run, before = Run(optimizer=adam).train(1), histories()
     state = run.optimizer.state_dict()

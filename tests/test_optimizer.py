@@ -200,7 +200,7 @@ def test_copying_with_a_safeguard_callable_is_refused():
 def test_dropping_the_optimizer_frees_the_history_without_the_collector():
     run = Run(optimizer=sgd).train(20)
     with averaged_weights(run.optimizer):
-        ring = weakref.ref(run.optimizer._aadl_dist.accelerator.history.buckets[0].ring)
+        ring = weakref.ref(run.optimizer._aadl_dist.cycle.memory.vectors.buckets[0]["row"])
     assert ring() is not None
     del run.optimizer
     assert ring() is None

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from problems import Run, assert_near, flat
 from scipy.sparse.linalg import gmres
 
-from aadl_dist import accelerate, averaged_weights, bucket, stats
-from aadl_dist.shards import plan_chunks
+from aadl_dist import accelerate, averaged_weights, stats
+from aadl_dist.storage import vectors
+from aadl_dist.storage.chunks import plan_chunks
 
 SOLVERS = ["anderson", "anderson_normal_equation"]
 
@@ -57,7 +58,7 @@ def test_equals_the_dense_step(solver, seed, depth, stride, period, relaxation, 
     accelerate(optimizer, solver, relaxation, 0, depth, stride, period, ridge, safeguard=False)
 
     starts, ends, start = [], [], None
-    with mock.patch.object(bucket, "CPU_CHUNK", chunk):
+    with mock.patch.object(vectors, "CPU_CHUNK", chunk):
         for step in range(1, stride * (depth + 7) + 1):
             x = x - 0.9 * gradient(x)
             if step % stride == 0:

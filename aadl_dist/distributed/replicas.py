@@ -1,173 +1,97 @@
-"""Finding and repairing differences between ranks that should be equal."""
+"""The ranks' relations over a run: the handshake, the drift check and local SGD."""
 
-import io
-import json
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import logging
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.serialization import default_restore_location
+from aadl_dist.distributed.exchange import Exchange
+from aadl_dist.distributed.layouts.base import Layout
+from aadl_dist.distributed.topology import Topology, check_cooperation
+from aadl_dist.optimizers import has_zero_rate
+from aadl_dist.options import Options
+from aadl_dist.storage.vectors import Vectors
 
-from aadl_dist import checkpoint
-from aadl_dist.accelerator import Accelerator
-from aadl_dist.distributed.collectives import Collectives
-from aadl_dist.distributed.layouts import Ranks, parameters_of
-from aadl_dist.distributed.team import Team
-from aadl_dist.fingerprints import exact_digest
-from aadl_dist.shards import local_tensor, shaped_like
-from aadl_dist.snapshots import overwrite
+DRIFT_WARNING = (
+    "aadl_dist: replicas that began equal now differ. Likely causes: a learning rate or scheduler "
+    "that differs between ranks, a step taken under no_sync or skipped on one rank, or weights "
+    "changed on one rank. check_replicas(optimizer) names the first difference, and "
+    "sync_replicas(optimizer) repairs it. If they are meant to train apart, pass local_sgd=True."
+)
 
 
-class Replicated(NamedTuple):
-    name: str
-    tensor: Tensor
-    axes: list[Ranks]
+class Replicas:
+    def __init__(self, layout: Layout, options: Options) -> None:
+        check_cooperation(layout, options)
+        self._layout, self._options = layout, options
+        self._topology: Topology | None = None
+        self._began_equal = False  # all ranks were replicas at the first step
+        self._found_apart = False  # local SGD has switched itself on
+        self._earlier_bytes = 0
 
+    @property
+    def topology(self) -> Topology:
+        assert self._topology is not None, "shake_hands comes first"
+        return self._topology
 
-@torch.no_grad()
-def check(accelerator: Accelerator) -> None:
-    team = _team_of_replicas(accelerator, "check_replicas")
-    weights, stepped, buffers = _replicated(accelerator, team)
-    state = accelerator.layout.owner.state
-    items = [(f"parameter {name}", tensor, axes) for name, tensor, axes in weights]
-    items += [
-        (f"optimizer state {key!r} of parameter {name}", value, axes)
-        for name, parameter, axes in stepped
-        for key, value in state.get(parameter, {}).items()
-    ]
-    items += [(f"buffer {name}", tensor, axes) for name, tensor, axes in buffers]
-    mine = {name: (exact_digest(value), axes) for name, value, axes in items if axes}
-    payloads = team.link.all_gather_bytes(json.dumps(mine).encode())
-    reports = dict(zip(team.link.ranks, map(json.loads, payloads), strict=True))
+    @property
+    def train_apart(self) -> bool:
+        if self._options.local_sgd is not None:
+            return self._options.local_sgd
+        return self._layout.trains_apart or self._found_apart
 
-    kinds = ("parameter", "optimizer", "buffer")
-    differences = (
-        (kinds.index(name.split()[0]), position, name, sorted((rank, other)))
-        for rank, report in reports.items()
-        for position, (name, (mark, axes)) in enumerate(report.items())
-        # Looking both ways round a line also finds an entry that its first rank lacks.
-        for other in {axis[(axis.index(rank) + 1) % len(axis)] for axis in axes}
-        if reports[other].get(name, [None])[0] != mark
-    )
-    if first := min(differences, default=None):
-        kind, _, name, (one, other) = first
-        note = " BatchNorm's statistics do so until DDP's next forward." if kind == 2 else ""
-        raise RuntimeError(
-            f"replicas differ: {name} is not the same on ranks {one} and {other}.{note} "
-            "sync_replicas(optimizer) copies the first replica's values to the others."
-        )
+    @property
+    def bytes_exchanged(self) -> int:
+        topology = self._topology
+        return self._earlier_bytes + (topology.collectives.bytes_exchanged if topology else 0)
 
+    def shake_hands(self, counters: dict[str, int], momentum: float) -> Topology:
+        """Once, and as late as possible, because wrappers may swap the parameters."""
+        if self._topology is None:
+            topology = Topology(self._layout, self._options, counters, momentum)
+            # A resumed run's replicas may have parted since they began equal.
+            parted = self._began_equal and topology.same_shapes and not topology.sharded
+            if self.train_apart or parted:
+                topology.declare_all_replicas()
+            self._topology = topology
+        return self._topology
 
-@torch.no_grad()
-def sync(accelerator: Accelerator) -> None:
-    team = _team_of_replicas(accelerator, "sync_replicas")
-    link, layout = team.link, accelerator.layout
-    if link.alone:
-        return
-    accelerator.check_loaded_history()
-    weights, stepped, buffers = _replicated(accelerator, team)
-    for _, tensor, axes in (*weights, *buffers):
-        overwrite(tensor, _from_first(link, local_tensor(tensor), axes))
-    layout.publish()
+    def forget_handshake(self) -> None:
+        self._topology = None
 
-    for _, parameter, axes in stepped:
-        if axes:
-            _sync_state(link, layout.owner.state, parameter, axes)
+    def start(self) -> None:
+        if unequal := self.topology.unequal_counters:
+            self.forget_handshake()
+            raise RuntimeError(
+                f"ranks resumed from different points (their {unequal[0]} differ): "
+                "load the optimizer's checkpoint on every rank"
+            )
+        self._began_equal = self.topology.all_are_replicas and not self.topology.collectives.alone
 
-    header, entries = checkpoint.export(accelerator)
-    entries = [
-        _entry_from_first(link, entry, axes)
-        for entry, (_, _, axes) in zip(entries, stepped, strict=True)
-    ]
-    # The counters are one run's, while the buffers' averages belong to a pipeline stage.
-    buffer_averages = _from_first(link, accelerator.buffers.values, [team.plain_twins])
-    checkpoint.restore(accelerator, _from_first(link, header, [link.ranks]), entries)
-    accelerator.buffers.values = buffer_averages
-    team.unequal_counters = []
+    def exchange(self, at_sync: bool) -> Exchange:
+        """Replicas that train apart act on their own between syncs."""
+        together = at_sync or not self.train_apart
+        return Exchange(self.topology, self.train_apart) if together else Exchange()
 
+    def take_drift_for_local_sgd(self) -> bool:
+        """Whether replicas that are found apart are meant to be."""
+        automatic = self._options.distributed and self._options.local_sgd is None
+        if automatic and self.topology.all_are_replicas:
+            logging.getLogger("aadl_dist").info("replicas train apart: switching local SGD on")
+            self._found_apart = True
+        return self._found_apart
 
-def _team_of_replicas(accelerator: Accelerator, caller: str) -> Team:
-    if accelerator.options.distributed is False:
-        raise RuntimeError(f"{caller} must communicate, but the optimizer has distributed=False")
-    accelerator.notice_deepspeed(search_heap=True)
-    team = accelerator.team()
-    if team.lone_ranks and not team.link.alone:
-        accelerator.postpone_handshake()
-        raise RuntimeError(
-            f"{caller} cannot tell that ranks {team.lone_ranks} are replicas of any other: their "
-            "weights began unlike all others, as pipeline stages are. Start "
-            "replicas from equal weights, as DDP does, or pass local_sgd=True."
-        )
-    accelerator.layout.reshard()
-    return team
+    def average(self, vectors: Vectors) -> None:
+        collectives, groups = self.topology.collectives, self._layout.local_optimizer.param_groups
+        if not collectives.alone and collectives.all_gather([vectors.weights_are_finite()]).all():
+            for bucket in vectors.buckets:
+                # The mean of equal numbers can round to another, which would move frozen weights.
+                if not has_zero_rate(groups[bucket.group]):
+                    bucket.map_weights(collectives.mean)
 
+    def save(self) -> dict[str, Any]:
+        flags = {"began_equal": self._began_equal, "found_apart": self._found_apart}
+        return {**flags, "bytes_exchanged": self.bytes_exchanged}
 
-def _replicated(accelerator: Accelerator, team: Team) -> Iterator[list[Replicated]]:
-    """All parameters, those whose state this rank keeps, and the buffers."""
-    layout, model = accelerator.layout, accelerator.options.model
-    parameters = list(parameters_of(layout.whole))
-    buffers = list(model.named_buffers()) if model is not None else []
-    names = {id(p): str(index) for index, p in enumerate(parameters)}
-    if model is not None:
-        names |= {id(tensor): repr(name) for name, tensor in (*model.named_parameters(), *buffers)}
-    team.learn_shardings()
-    buffer_tensors = [buffer for _, buffer in buffers]
-    for tensors, shardings in (
-        (parameters, layout.shardings(parameters)),
-        (list(parameters_of(layout.owner)), layout.state_shardings()),
-        (buffer_tensors, layout.shardings(buffer_tensors)),
-    ):
-        yield [Replicated(names[id(t)], t, team.replica_axes(shardings[id(t)])) for t in tensors]
-
-
-def _sync_state(link: Collectives, state: Any, parameter: Tensor, axes: list[Ranks]) -> None:
-    """Entries are replaced whole, since a rank that skipped steps may lack them."""
-    described = {
-        key: (local_tensor(value), True) if isinstance(value, DTensor) else (value, False)
-        for key, value in state.get(parameter, {}).items()
-    }
-    entry = {
-        key: shaped_like(parameter, value) if is_sharded else value
-        for key, (value, is_sharded) in _from_first(link, described, axes, parameter.device).items()
-    }
-    state.pop(parameter, None)
-    if entry:
-        state[parameter] = entry
-
-
-def _entry_from_first(link: Collectives, entry: Any, axes: list[Ranks]) -> Any:
-    """A rank that only sends keeps its own tensors, so that its history is restored in place."""
-    local = {key: local_tensor(value) for key, value in entry.items()}
-    first = _from_first(link, local, axes)
-    return entry if first is local else first
-
-
-def _from_first(
-    link: Collectives, value: Any, axes: list[Ranks], device: torch.device | str = "cpu"
-) -> Any:
-    """The value of the first replica: along each axis in turn, that of its first rank.
-
-    Tensors that are sent from a GPU arrive on `device`, however deep they lie in the value.
-    """
-
-    def place(storage: Any, origin: str) -> Any:
-        return storage if origin == "cpu" else default_restore_location(storage, str(device))
-
-    for axis in axes:
-        stream = io.BytesIO()
-        if link.rank == axis[0]:
-            # A view would be saved with all of its storage.
-            torch.save(_compact(value), stream)
-        payload = link.bytes_from_first(stream.getvalue(), axis)
-        if link.rank != axis[0]:
-            # State may be any object. As in broadcast_object_list, the sender is the same job.
-            value = torch.load(io.BytesIO(payload), map_location=place, weights_only=False)
-    return value
-
-
-def _compact(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _compact(item) for key, item in value.items()}
-    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+    def load(self, saved: dict[str, Any]) -> None:
+        self._began_equal = saved.get("began_equal", False)
+        self._found_apart = saved.get("found_apart", False)
+        self._earlier_bytes += saved.get("bytes_exchanged", 0) - self.bytes_exchanged

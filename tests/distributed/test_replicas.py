@@ -14,7 +14,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 from torch.distributed.optim import PostLocalSGDOptimizer
 
 from aadl_dist import averaged_weights, check_replicas, sync_replicas
-from aadl_dist.shards import local_tensor
+from aadl_dist.storage.shards import local_tensor
 from benchmarks.ranks import run_on_ranks
 
 
@@ -100,9 +100,9 @@ def test_any_kind_of_difference_is_found_and_repaired(name):
 def test_a_rank_that_receives_nothing_allocates_no_second_history(layout):
     def job(_):
         run = build(layout).train(9)
-        history = run.optimizer._aadl_dist.accelerator.history
+        history = run.optimizer._aadl_dist.cycle.memory.vectors
         sync_replicas(run.optimizer)
-        return run.optimizer._aadl_dist.accelerator.history is history
+        return run.optimizer._aadl_dist.cycle.memory.vectors is history
 
     assert run_on_ranks(2, job) == [True, layout != "ddp"]
 

@@ -22,7 +22,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights
-from aadl_dist.shards import local_tensor
+from aadl_dist.storage.shards import local_tensor
 from benchmarks.ranks import run_on_ranks
 
 

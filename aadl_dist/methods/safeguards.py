@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from aadl_dist.mixing import Array, Window
+from aadl_dist.methods.window import Array, Window
 
 GATE_COSINE = 0.6
 # A jump itself turns the next residual, so an open gate stays open on less.
@@ -36,7 +36,7 @@ def is_uphill(loss_slope: float, penalty_slope: float) -> bool:
 
 @dataclass
 class Guard:
-    """What is remembered between attempts. These fields are part of the checkpoint format."""
+    """What is remembered between attempts."""
 
     radius: float = FIRST_RADIUS  # the longest jump, in units of the newest residual
     uphill: float = 0  # rises with strides that end uphill, and falls with the others

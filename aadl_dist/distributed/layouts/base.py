@@ -1,9 +1,9 @@
-"""Per kind of optimizer: which tensors are local, how they are replicated, how to publish them."""
+"""An optimizer that steps all its parameters: plain tensors, DTensors or FSDP1's shards."""
 
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,11 +12,20 @@ from torch.distributed.fsdp import ShardingStrategy
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from aadl_dist.distributed.fsdp import FsdpModules, is_flattened
-from aadl_dist.shards import Shard
+from aadl_dist.distributed.layouts.fsdp import FsdpModules, is_flattened
+from aadl_dist.optimizers import parameters_of
+from aadl_dist.storage.shards import Shard
 
 Ranks = tuple[int, ...]
-Finish = Callable[[], None]
+
+
+class Update(Protocol):
+    """Our part of one update of all parameter groups."""
+
+    def before(self, group: int | None = None) -> None:
+        """The gradients of this group, or of all, are ready."""
+
+    def after(self, loss: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ PLAIN = Sharding()
 
 
 class Layout:
-    """An optimizer that steps all its parameters: plain tensors, DTensors or FSDP1's shards."""
+    """Which tensors are local, how they are replicated, and how a change is published."""
 
     trains_apart = False
     can_be_copied = True
@@ -47,8 +56,9 @@ class Layout:
     def __init__(self, optimizer: Optimizer, model: nn.Module | None) -> None:
         # Weak, so that dropping the optimizer frees the history at once.
         self._optimizer = weakref.ref(optimizer)
-        self._model = model
-        self._fsdp: FsdpModules | None = None
+        # All of them, even while DeepSpeed shows the optimizer only one.
+        self.groups = self.global_optimizer.param_groups
+        self._fsdp = FsdpModules(model)
         self._meshes: dict[Any, Sharding] = {}
 
     @property
@@ -59,26 +69,30 @@ class Layout:
         return optimizer
 
     @property
-    def whole(self) -> Any:
+    def global_optimizer(self) -> Any:
         """The optimizer that lists every parameter and whose `state_dict` the user saves."""
         return self.optimizer
 
     @property
-    def owner(self) -> Any:
+    def local_optimizer(self) -> Any:
         """The optimizer that steps this rank's parameters and keeps their state."""
-        return self.whole
+        return self.global_optimizer
 
     @property
     def group(self) -> Any:
         """The process group that the optimizer itself names, if it does."""
         return None
 
+    def note_load(self) -> None:
+        """A load gives the optimizer a new list of groups."""
+        self.groups = self.global_optimizer.param_groups
+
     def devices(self) -> set[torch.device]:
         """Where a forward runs."""
-        return {parameter.device for parameter in parameters_of(self.whole)}
+        return {parameter.device for parameter in parameters_of(self.global_optimizer)}
 
-    def around_step(self, begin: Callable[[], Finish]) -> Finish:
-        """Before each call of `step`; the result is called after it. `begin` frames one update."""
+    def begin_step(self, begin: Callable[[], Update | None]) -> Update | None:
+        """Before each call of `step`. `begin` is for the first call of an update."""
         return begin()
 
     def publish(self) -> None:
@@ -90,33 +104,32 @@ class Layout:
 
     def reshard(self) -> None:
         """Drop FSDP's whole copies. Every rank must, since it decides what a forward gathers."""
-        parameters = list(parameters_of(self.whole))
-        if any(isinstance(p, DTensor) or is_flattened(p) for p in parameters):
-            self._fsdp_modules().reshard(set(map(id, parameters)))
+        self._fsdp.reshard(list(parameters_of(self.global_optimizer)))
 
-    def expose_shards(self) -> None:
-        """Before reading the parameters. Only FSDP1 points them at its whole copies."""
-        if any(map(is_flattened, parameters_of(self.whole))):
+    def expose_shards(self, also: Container[int] = ()) -> list[Shard]:
+        """The only way to the shards: of trainable parameters, and of those with an id in `also`.
+
+        After a forward, FSDP1's parameters point at whole copies, which this drops.
+        """
+        if any(map(is_flattened, parameters_of(self.global_optimizer))):
             self.reshard()
-
-    def shards(self, also: Container[int] = ()) -> list[Shard]:
-        """Of the trainable parameters, and of those whose id is in `also`."""
         shardings = self.state_shardings()
         return [
             Shard.of(parameter, index, shardings[id(parameter)])
-            for index, group in enumerate(self.owner.param_groups)
+            for index, group in enumerate(self.local_optimizer.param_groups)
             for parameter in group["params"]
             if (parameter.requires_grad or id(parameter) in also)
             and parameter.layout == torch.strided
+            and not nn.parameter.is_lazy(parameter)
         ]
 
     def state_shardings(self) -> dict[int, Sharding]:
-        """By the id of each of the owner's parameters: how its state and history lie."""
-        return self.shardings(list(parameters_of(self.owner)))
+        """By the id of each of the local optimizer's parameters: how its state and history lie."""
+        return self.shardings(list(parameters_of(self.local_optimizer)))
 
     def shardings(self, tensors: list[Tensor]) -> dict[int, Sharding]:
         """By each tensor's id: how its values lie."""
-        flattened = self._fsdp_modules().flattened() if any(map(is_flattened, tensors)) else {}
+        flattened = self._fsdp.flattened(tensors)
         found = {}
         for tensor in tensors:
             if is_flattened(tensor):
@@ -129,11 +142,6 @@ class Layout:
 
     def distinct_shardings(self) -> list[Sharding]:
         return [s for s in dict.fromkeys(self.state_shardings().values()) if s != PLAIN]
-
-    def _fsdp_modules(self) -> FsdpModules:
-        if self._fsdp is None:
-            self._fsdp = FsdpModules(self._model)
-        return self._fsdp
 
     def _of_dtensor(self, tensor: DTensor) -> Sharding:
         mesh, placements = key = tensor.device_mesh, tensor.placements
@@ -152,93 +160,6 @@ class Layout:
             ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
             self._meshes[key] = Sharding(ranks, axes, replicated)
         return self._meshes[key]
-
-
-class ZeroLayout(Layout):
-    """ZeroRedundancyOptimizer: each rank steps some parameters whole, and broadcasts them."""
-
-    can_be_copied = False
-
-    @property
-    def owner(self) -> Any:
-        return self.optimizer.optim
-
-    @property
-    def group(self) -> Any:
-        return self.optimizer.process_group
-
-    def publish(self) -> None:
-        self.optimizer._sync_params()
-
-    def state_shardings(self) -> dict[int, Sharding]:
-        (owned,) = self.distinct_shardings()
-        return {
-            key: owned if sharding == PLAIN else sharding
-            for key, sharding in super().state_shardings().items()
-        }
-
-    def distinct_shardings(self) -> list[Sharding]:
-        return [Sharding.across(self.group)]
-
-
-class OssLayout(ZeroLayout):
-    """fairscale's OSS."""
-
-    @property
-    def group(self) -> Any:
-        return self.optimizer.group
-
-    def publish(self) -> None:
-        self.optimizer._broadcast_params()
-
-
-class PostLocalLayout(Layout):
-    """PostLocalSGDOptimizer: a shell round a plain optimizer, whose replicas train apart."""
-
-    trains_apart = True
-    can_be_copied = False
-
-    @property
-    def whole(self) -> Any:
-        return self.optimizer.optim
-
-    @property
-    def group(self) -> Any:
-        return self.optimizer.averager.process_group
-
-
-# By name, so that neither fairscale nor torch.distributed.optim has to be imported.
-LAYOUTS = {
-    "ZeroRedundancyOptimizer": ZeroLayout,
-    "OSS": OssLayout,
-    "PostLocalSGDOptimizer": PostLocalLayout,
-}
-
-
-def layout_of(optimizer: Optimizer, model: nn.Module | None) -> Layout:
-    """Recognise the optimizer, or refuse it."""
-    if getattr(optimizer, "_overlap_with_ddp", False):
-        raise ValueError(
-            "ZeroRedundancyOptimizer with overlap_with_ddp=True updates the weights during "
-            "backward and not in step(), so it cannot be accelerated: pass overlap_with_ddp=False"
-        )
-    names = [cls.__name__ for cls in type(optimizer).__mro__]
-    layout = next((LAYOUTS[name] for name in names if name in LAYOUTS), Layout)(optimizer, model)
-    if isinstance(layout.owner, torch.optim.LBFGS):
-        raise TypeError(
-            "LBFGS cannot be accelerated: it already extrapolates from a history of its own, "
-            "which a jump would outdate. Use it as it is."
-        )
-    if not hasattr(layout.whole, "_optimizer_state_dict_post_hooks"):
-        raise TypeError(
-            f"{type(optimizer).__name__} does not call Optimizer.__init__, so it has no hooks for "
-            "checkpoints. If it wraps another optimizer, accelerate that one."
-        )
-    return layout
-
-
-def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _ranks_of(group: Any) -> Ranks:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from aadl_dist.shards import local_tensor
+from aadl_dist.storage.shards import local_tensor, overwrite
 
 
 def keep_attribute(restore: ExitStack, owner: object, name: str) -> None:
@@ -26,18 +26,6 @@ def keep_buffers(restore: ExitStack, module: nn.Module) -> None:
     """The module's own, and not its children's."""
     for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
         keep_tensor(restore, module, name)
-
-
-@torch.no_grad()
-def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Set this rank's elements."""
-    local = local_tensor(tensor)
-    if tensor.layout != torch.strided:
-        # An alias of a sparse tensor would not pass new indices on.
-        tensor.copy_(values)
-    # Constant buffers may be expanded or inference tensors, which cannot be written.
-    elif not torch.equal(local, values.to(local.device)):
-        local.copy_(values)
 
 
 def _rebind(owner: object, name: str, tensor: Tensor | None) -> None:

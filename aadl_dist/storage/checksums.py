@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aadl_dist.shards import local_tensor
+from aadl_dist.storage.shards import local_tensor
 
 # Digests travel as float64, which holds 48 bits exactly.
 DIGEST_MODULUS = 1 << 48
@@ -19,22 +19,15 @@ def digest(*values: object) -> int:
     return int.from_bytes(blake2b(repr(values).encode(), digest_size=6).digest(), "little")
 
 
-def checksums(tensors: Iterable[Tensor]) -> list[int]:
-    """A wrapping sum of each tensor's bits: any change to one element changes it."""
-    sums = []
-    for tensor in tensors:
-        bits = _bytes(tensor.to_dense())
-        if tensor.element_size() >= 4:
-            sums.append(bits.view(torch.int32).sum(dtype=torch.int32))
-        else:
-            words = bits.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
-            sums.append(words.sum(dtype=torch.int16))
-    return [int(total) for total in sums]
-
-
 def fingerprint(tensors: Iterable[Tensor]) -> int:
-    tensors = list(tensors)
-    return digest([tuple(tensor.shape) for tensor in tensors], checksums(tensors))
+    """Of shapes, and of a wrapping sum of bits, which any change to one element changes."""
+    shapes, sums = [], []
+    for tensor in tensors:
+        word = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+        shapes.append(tuple(tensor.shape))
+        sums.append(_bytes(tensor.to_dense()).view(word).sum(dtype=word).int())
+    # One read from the device, however many tensors there are.
+    return digest(shapes, sums and torch.stack([s.to(sums[0].device) for s in sums]).tolist())
 
 
 def exact_digest(value: object) -> int:
@@ -54,10 +47,10 @@ def exact_digest(value: object) -> int:
     return digest(tuple(local.shape), blake2b(_bytes(local).cpu().numpy().data).digest())
 
 
-def element_marks(tensor: Tensor) -> Tensor:
+def element_checksums(tensor: Tensor) -> Tensor:
     """One byte per element, in the tensor's shape, so that it reshards with the tensor."""
-    marks = _bytes(tensor).view(-1, tensor.element_size()).sum(1, dtype=torch.uint8)
-    return marks.view(tensor.shape)
+    sums = _bytes(tensor).view(-1, tensor.element_size()).sum(1, dtype=torch.uint8)
+    return sums.view(tensor.shape)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -1,21 +1,18 @@
 """DeepSpeed's ZeRO 1 and 2, which give their client optimizer one flat master shard per group."""
 
-import gc
-import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aadl_dist.distributed.layouts import Finish, Layout, Sharding, parameters_of
-from aadl_dist.snapshots import keep_attribute
+from aadl_dist.distributed.layouts.base import Layout, Sharding, Update
+from aadl_dist.distributed.layouts.heap import search_heap
+from aadl_dist.optimizers import parameters_of
 
 # Where the classes live that hold a client optimizer.
 HOLDER_MODULES = tuple(
@@ -35,7 +32,9 @@ class DeepSpeedLayout(Layout):
             raise _refusal(obstacle)
         super().__init__(plain.optimizer, None)
         self._wrapper = weakref.proxy(wrapper)
-        self._finish: Finish = _do_nothing
+        self.groups = plain.groups
+        self._update: Update | None = None
+        self._index = 0
         self._gradients: list[Tensor | None] = []
 
     @property
@@ -58,44 +57,61 @@ class DeepSpeedLayout(Layout):
     def publish_step(self) -> None:
         self.publish()
 
-    def around_step(self, begin: Callable[[], Finish]) -> Finish:
-        shown, groups = self.optimizer.param_groups, _hidden_groups()
-        if shown[0] is groups[0]:
+    def begin_step(self, begin: Callable[[], Update | None]) -> Update | None:
+        shown = self.optimizer.param_groups
+        places = [index for index, group in enumerate(self.groups) if group is shown[0]]
+        if shown is self.groups or not places:
+            raise RuntimeError(
+                "DeepSpeed has taken this optimizer over, so call engine.step() and not its own "
+                "step(). If you did, do not replace its param_groups after accelerate()."
+            )
+        (self._index,) = places
+        if self._index == 0:
             # DeepSpeed does not put the groups back after an exception, so then they stay whole.
-            self.optimizer.param_groups = groups
-            self._finish, self._gradients = begin(), []
+            self.optimizer.param_groups = self.groups
+            self._update, self._gradients = begin(), []
             self.optimizer.param_groups = shown
+        if self._update is None:
+            return None
         # DeepSpeed drops each group's gradient before it steps the next.
         self._gradients += [master.grad for master in parameters_of(self.optimizer)]
-        return partial(self._finish_whole, groups) if shown[0] is groups[-1] else _do_nothing
+        return self
 
-    def _finish_whole(self, groups: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = groups
-        finish, gradients = self._finish, self._gradients
-        self._finish, self._gradients = _do_nothing, []
+    def before(self, group: int | None = None) -> None:
+        assert self._update is not None
+        shown, self.optimizer.param_groups = self.optimizer.param_groups, self.groups
+        self._update.before(self._index)
+        self.optimizer.param_groups = shown
+
+    def after(self, loss: Any) -> None:
+        if self._update is None or self._index < len(self.groups) - 1:
+            return
+        self.optimizer.param_groups = self.groups
+        update, gradients = self._update, self._gradients
+        self._update, self._gradients = None, []
         with ExitStack() as restore:
             for master, gradient in zip(parameters_of(self.optimizer), gradients, strict=True):
-                keep_attribute(restore, master, "grad")
+                restore.callback(setattr, master, "grad", master.grad)
                 master.grad = gradient
-            finish()
+            update.after(loss)
 
 
-def under_deepspeed(layout: Layout, search_heap: bool = False) -> Layout:
+def under_deepspeed(layout: Layout, leads: list[Any]) -> Layout:
     """DeepSpeed's layout if it has taken the optimizer over, and otherwise the given one.
 
-    It leaves no mark on its client, so only the call stack or the collector's list shows it.
+    `leads` are the wrappers that `accelerate` was given, and the model, which may be the engine.
     """
-    if "deepspeed" not in sys.modules or isinstance(layout, DeepSpeedLayout):
+    # Every engine sets DeepSpeed's communication up first.
+    backend = getattr(sys.modules.get("deepspeed.comm.comm"), "cdb", None)
+    if backend is None or isinstance(layout, DeepSpeedLayout):
         return layout
-    # The search is slow, and master shards are flat.
-    if search_heap and all(parameter.ndim == 1 for parameter in parameters_of(layout.whole)):
-        candidates = gc.get_objects()
-    else:
-        candidates = [frame.f_locals.get("self") for frame in _deepspeed_frames()]
-    kinds = {kind for kind in set(map(type, candidates)) if _holds_clients(kind)}
-    for holder in candidates:
-        if type(holder) not in kinds or vars(holder).get("optimizer") is not layout.optimizer:
-            continue
+
+    def holders(candidates: Iterable[Any]) -> list[Any]:
+        found = (item for item in candidates if _holds_clients(type(item)))
+        return [item for item in found if vars(item).get("optimizer") is layout.optimizer]
+
+    leads = [*leads, *(getattr(lead, "optimizer", None) for lead in leads)]
+    for holder in holders(leads) or holders(search_heap(_holds_clients)):
         if not isinstance(holder, torch.nn.Module):
             return DeepSpeedLayout(layout, holder)
         # The engine itself, at stage 0. Experts that begin equal would be taken for replicas.
@@ -129,26 +145,3 @@ def _refusal(obstacle: str) -> ValueError:
         f"DeepSpeed cannot be accelerated with {obstacle}. Use ZeRO stage 2 with data "
         "parallelism alone, or FSDP2, or do not call accelerate()."
     )
-
-
-def _hidden_groups() -> list[dict[str, Any]]:
-    """While DeepSpeed steps one group, only a local variable of its own lists them all."""
-    for frame in _deepspeed_frames():
-        if groups := frame.f_locals.get("original_param_groups"):
-            return groups
-    raise RuntimeError(
-        "DeepSpeed has taken this optimizer over, so call engine.step() and not its own step(). "
-        "If you did, this version of DeepSpeed is not supported: 0.20 is."
-    )
-
-
-def _deepspeed_frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith("deepspeed.runtime."):
-            yield frame
-        frame = frame.f_back
-
-
-def _do_nothing() -> None:
-    pass

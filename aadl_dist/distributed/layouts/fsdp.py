@@ -1,11 +1,15 @@
 """What only FSDP's modules know: their groups, and their unsharded copies of the weights."""
 
-import gc
 import weakref
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from aadl_dist.distributed.layouts.heap import search_heap
+
+KINDS = (FSDPModule, FullyShardedDataParallel)
 
 
 def is_flattened(parameter: Tensor) -> bool:
@@ -13,40 +17,41 @@ def is_flattened(parameter: Tensor) -> bool:
 
 
 class FsdpModules:
-    """The FSDP1 and FSDP2 modules of this process. It keeps none alive."""
+    """The FSDP1 and FSDP2 modules of some parameters. It keeps none alive."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        # No parameter refers to its module, and `model` may be absent or inside the root wrapper,
-        # so the collector's list is searched, once. `model` adds what gc.freeze() has hidden.
-        candidates = [*gc.get_objects(), *(() if model is None else model.modules())]
-        kinds = (FSDPModule, FullyShardedDataParallel)
-        found = {id(x): x for x in candidates if issubclass(type(x), kinds)}
-        self._references = [weakref.ref(module) for module in found.values()]
+        self._model = model
+        self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._sought: set[int] = set()
 
-    def flattened(self) -> dict[int, FullyShardedDataParallel]:
+    def flattened(self, tensors: list[Tensor]) -> dict[int, FullyShardedDataParallel]:
         """FSDP1's module for each parameter's id, with or without `use_orig_params`."""
-        return {
-            id(parameter): module
-            for module in self._alive()
-            if isinstance(module, FullyShardedDataParallel)
-            for parameter in _own_parameters(module)
-        }
+        modules = self._find({id(tensor) for tensor in tensors if is_flattened(tensor)})
+        return {id(p): module for module in modules for p in _own_parameters(module)}
 
-    def reshard(self, keys: set[int]) -> None:
+    def reshard(self, parameters: list[Tensor]) -> None:
         """Drop what a forward without a backward leaves, or the next forward would reuse it.
 
-        Only for the parameters with these ids: another model may be kept whole on purpose.
+        Only for these parameters: another model may be kept whole on purpose.
         """
-        for module in self._alive():
-            if keys.isdisjoint(map(id, _own_parameters(module))):
-                continue
+        keys = {id(p) for p in parameters if isinstance(p, DTensor) or is_flattened(p)}
+        for module in self._find(keys):
             if isinstance(module, FSDPModule):
                 module.reshard()
             else:
                 _reshard_flattened(module)
 
-    def _alive(self) -> list[Any]:
-        return [module for reference in self._references if (module := reference()) is not None]
+    def _find(self, keys: set[int]) -> list[Any]:
+        if not keys <= self._sought:
+            inside = () if self._model is None else self._model.modules()
+            modules = [module for module in inside if isinstance(module, KINDS)]
+            # `model` may be absent, or lie inside the root wrapper.
+            if not keys <= {id(p) for module in modules for p in _own_parameters(module)}:
+                modules += search_heap(lambda kind: issubclass(kind, KINDS))
+            self._found.update({id(module): module for module in modules})
+            self._sought |= keys
+        known = self._found.values() if keys else ()
+        return [m for m in known if not keys.isdisjoint(map(id, _own_parameters(m)))]
 
 
 def _own_parameters(module: Any) -> list[Tensor]:

@@ -8,14 +8,15 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from aadl_dist.distributed.collectives import Collectives
-from aadl_dist.distributed.layouts import PLAIN, Layout, Ranks, Sharding, parameters_of
-from aadl_dist.fingerprints import DIGEST_MODULUS, digest, fingerprint
-from aadl_dist.history import History
+from aadl_dist.distributed.layouts.base import PLAIN, Layout, Ranks, Sharding
+from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
-from aadl_dist.shards import local_tensor
+from aadl_dist.storage.checksums import DIGEST_MODULUS, digest, fingerprint
+from aadl_dist.storage.shards import local_tensor
+from aadl_dist.storage.vectors import Vectors
 
 
-class Team:
+class Topology:
     """Building one is the handshake: a single all_gather of fixed size."""
 
     def __init__(
@@ -23,8 +24,10 @@ class Team:
     ) -> None:
         check_cooperation(layout, options)
         self._layout = layout
-        first = next(parameters_of(layout.whole), None)
-        self.link = Collectives(_group(layout, options), None if first is None else first.device)
+        first = next(parameters_of(layout.global_optimizer), None)
+        self.collectives = Collectives(
+            _group(layout, options), None if first is None else first.device
+        )
         if options.distributed is not False:
             self._check_group_covers_shards()
 
@@ -35,17 +38,18 @@ class Team:
             if differing := self._unlike_first(table[name]):
                 raise ValueError(
                     f"the option {name} differs between ranks: ranks {differing} disagree with "
-                    f"rank {self.link.ranks[0]}, and this rank ({self.link.rank}) has {value}"
+                    f"rank {self.collectives.ranks[0]}, and this rank "
+                    f"({self.collectives.rank}) has {value}"
                 )
         self.unequal_counters = [name for name in counters if self._unlike_first(table[name])]
         self.momentum = float(table["momentum"].max())
         self.same_shapes = not self._unlike_first(table["shapes"])
         self.sharded = bool(table["is_sharded"].any())
-        self._find_twins(table)
+        self._find_replicas(table)
 
     @property
     def all_are_replicas(self) -> bool:
-        return not self.sharded and self.plain_twins == self.link.ranks
+        return not self.sharded and self.plain_replicas == self.collectives.ranks
 
     def declare_all_replicas(self) -> None:
         """For local SGD, whose ranks need not begin equal."""
@@ -53,14 +57,17 @@ class Team:
             raise ValueError("local_sgd needs a whole model on each rank, but this one is sharded")
         if not self.same_shapes:
             raise ValueError("local_sgd needs the same parameter shapes on every rank")
-        self.plain_twins = self.link.ranks
+        self.plain_replicas = self.collectives.ranks
         self.lone_ranks: list[int] = []
+
+    def declare_counters_equal(self) -> None:
+        self.unequal_counters = []
 
     def replica_axes(self, sharding: Hashable) -> list[Ranks]:
         """Lines of ranks through this one along which a tensor is copied."""
         sharding = cast(Sharding, sharding)
         if sharding == PLAIN:
-            return [self.plain_twins] if len(self.plain_twins) > 1 else []
+            return [self.plain_replicas] if len(self.plain_replicas) > 1 else []
         axes = [*sharding.replicated]
         # A tensor on a submesh is copied along the axes that only other tensors use.
         used = set(sharding.ranks)
@@ -68,21 +75,20 @@ class Team:
             if len(used.intersection(axis)) == 1:
                 axes.append(axis)
                 used.update(axis)
-        return [axis for axis in (*axes, self._sharded_twins) if len(axis) > 1]
+        return [axis for axis in (*axes, self._sharded_replicas) if len(axis) > 1]
 
     def share(self, sharding: Hashable) -> float:
         return 1 / float(np.prod([len(axis) for axis in self.replica_axes(sharding)]))
 
-    def drift_token(self, history: History) -> int:
+    def drift_token(self, vectors: Vectors) -> int:
         """A number whose sum over all ranks is 0, modulo DIGEST_MODULUS, while replicas agree."""
         token = 0
-        for bucket in history.buckets:
+        for bucket in vectors.buckets:
             if axes := self.replica_axes(bucket.sharding):
-                mark = fingerprint([bucket.anchor])
+                checksum = fingerprint(values for _, values in bucket.chunks_of_weights())
                 for axis in axes:
-                    token += digest(mark, axis) * (
-                        1 - len(axis) if self.link.rank == axis[0] else 1
-                    )
+                    weight = 1 - len(axis) if self.collectives.rank == axis[0] else 1
+                    token += weight * digest(checksum, axis)
         return token % DIGEST_MODULUS
 
     def learn_shardings(self) -> None:
@@ -94,16 +100,11 @@ class Team:
     def _identity(self) -> dict[str, int]:
         """What tells replicas from distinct parts. Plain tensors carry no mark but their values."""
         self.learn_shardings()
-        if self.link.alone:
-            return {
-                "shapes": 0,
-                "plain": 0,
-                "sharded": 0,
-                "leader": self.link.rank,
-                "is_sharded": 0,
-            }
-        layout, rank = self._layout, self.link.rank
-        parameters = list(parameters_of(layout.whole))
+        layout, rank = self._layout, self.collectives.rank
+        if self.collectives.alone:
+            return dict.fromkeys(("shapes", "plain", "sharded", "is_sharded"), 0) | {"leader": rank}
+        layout.expose_shards()
+        parameters = list(parameters_of(layout.global_optimizer))
         shardings = layout.shardings(parameters)
         plain = fingerprint(p for p in parameters if shardings[id(p)] == PLAIN)
         shards = fingerprint(local_tensor(p) for p in parameters if shardings[id(p)] != PLAIN)
@@ -112,13 +113,17 @@ class Team:
         return {
             "shapes": digest([(p.shape, p.dtype, p.requires_grad) for p in parameters]),
             "plain": plain,
-            "sharded": digest(shards, position, plain if layout.owner is not layout.whole else 0),
+            "sharded": digest(
+                shards,
+                position,
+                plain if layout.local_optimizer is not layout.global_optimizer else 0,
+            ),
             "leader": min([rank, *(min(s.ranks) for s in layout.distinct_shardings())]),
             "is_sharded": any(len(axis) > 1 for axis in self._axes),
         }
 
-    def _find_twins(self, table: dict[str, NDArray[np.float64]]) -> None:
-        ranks = self.link.ranks
+    def _find_replicas(self, table: dict[str, NDArray[np.float64]]) -> None:
+        ranks = self.collectives.ranks
         row = {rank: index for index, rank in enumerate(ranks)}
 
         def stage(rank: int) -> float:
@@ -127,12 +132,14 @@ class Team:
                 rank = leader
             return float(table["sharded"][row[rank]])
 
-        def twins(name: str) -> Ranks:
+        def replicas(name: str) -> Ranks:
             keys = [(table[name][row[rank]], stage(rank)) for rank in ranks]
-            return tuple(rank for rank in ranks if keys[row[rank]] == keys[row[self.link.rank]])
+            return tuple(
+                rank for rank in ranks if keys[row[rank]] == keys[row[self.collectives.rank]]
+            )
 
-        self.plain_twins = twins("plain")
-        self._sharded_twins = twins("sharded")
+        self.plain_replicas = replicas("plain")
+        self._sharded_replicas = replicas("sharded")
         self.lone_ranks = [
             rank
             for rank, plain in zip(ranks, table["plain"], strict=True)
@@ -141,7 +148,7 @@ class Team:
 
     def _exchange(self, mine: dict[str, Any]) -> dict[str, NDArray[np.float64]]:
         try:
-            gathered = self.link.all_gather(list(mine.values()))
+            gathered = self.collectives.all_gather(list(mine.values()))
         except RuntimeError as error:
             raise RuntimeError(
                 "aadl_dist's handshake failed: every rank of the process group must step its "
@@ -151,11 +158,13 @@ class Team:
         return dict(zip(mine, gathered.T, strict=True))
 
     def _unlike_first(self, column: Sequence[float] | NDArray[np.float64]) -> list[int]:
-        return [r for r, value in zip(self.link.ranks, column, strict=True) if value != column[0]]
+        return [
+            r for r, value in zip(self.collectives.ranks, column, strict=True) if value != column[0]
+        ]
 
     def _check_group_covers_shards(self) -> None:
         for sharding in self._layout.distinct_shardings():
-            if missing := sorted(set(sharding.ranks) - set(self.link.ranks)):
+            if missing := sorted(set(sharding.ranks) - set(self.collectives.ranks)):
                 raise ValueError(
                     f"process_group must include every rank that holds a shard, but lacks {missing}"
                 )

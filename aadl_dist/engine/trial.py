@@ -5,6 +5,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,26 +15,20 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist.distributed.collectives import Collectives
-from aadl_dist.distributed.layouts import Layout, parameters_of
-from aadl_dist.snapshots import keep_attribute, keep_buffers, keep_tensor
+from aadl_dist.distributed.layouts.base import Layout
+from aadl_dist.engine.snapshots import keep_attribute, keep_buffers, keep_tensor
+from aadl_dist.optimizers import parameters_of
 
 
+@dataclass
 class Trial:
-    """Measures the mean loss over the ranks of `link`, at whatever the weights are now."""
+    """Measures the mean loss over some ranks, at whatever the weights are now."""
 
-    def __init__(
-        self,
-        loss: Callable[[], Any],
-        with_gradients: bool,
-        layout: Layout,
-        link: Collectives,
-        model: nn.Module | None,
-    ) -> None:
-        self._loss = loss
-        self._with_gradients = with_gradients
-        self._layout = layout
-        self._link = link
-        self._model = model
+    _loss: Callable[[], Any]
+    _with_gradients: bool
+    _layout: Layout
+    _collectives: Collectives
+    _model: nn.Module | None
 
     def measure(self) -> float | None:
         """None if no rank has a loss. If any rank raises, all do."""
@@ -42,13 +37,15 @@ class Trial:
             loss = self._evaluate()
         except Exception as error:
             failure = error
-        failed, has_loss, losses = self._link.all_gather(
+        failed, has_loss, losses = self._collectives.all_gather(
             [failure is not None, loss is not None, loss or 0.0]
         ).T
         if failure is not None:
             raise failure
         if failed.any():
-            ranks = [rank for rank, flag in zip(self._link.ranks, failed, strict=True) if flag]
+            ranks = [
+                rank for rank, flag in zip(self._collectives.ranks, failed, strict=True) if flag
+            ]
             raise RuntimeError(f"the loss trial raised on ranks {ranks}; the jump was not made")
         if not has_loss.any():
             return None
@@ -56,18 +53,18 @@ class Trial:
         return math.fsum(losses / has_loss.sum()) if np.isfinite(losses).all() else math.inf
 
     def _evaluate(self) -> float | None:
-        parameters = list(parameters_of(self._layout.whole))
+        parameters = list(parameters_of(self._layout.global_optimizer))
         with ExitStack() as restore:
-            scene = _Scene(restore, self._with_gradients, self._link.alone)
+            snapshot = _ModuleSnapshot(restore, self._with_gradients, self._collectives.alone)
             if self._model is not None:
-                scene.keep_model(self._model)
-            scene.keep_gradients(parameters)
+                snapshot.keep_model(self._model)
+            snapshot.keep_gradients(parameters)
             restore.enter_context(_same_random_state(self._layout.devices()))
             # An enclosing autocast would otherwise reuse its casts of other weights.
             torch.clear_autocast_cache()
             restore.callback(torch.clear_autocast_cache)
             try:
-                with scene.watching(), torch.set_grad_enabled(self._with_gradients):
+                with snapshot.watching(), torch.set_grad_enabled(self._with_gradients):
                     loss = self._loss()
             finally:
                 self._layout.reshard()
@@ -82,7 +79,7 @@ class Trial:
             ) from error
 
 
-class _Scene:
+class _ModuleSnapshot:
     """Saves what a forward or backward may change, for each module just before it first runs."""
 
     def __init__(self, restore: ExitStack, with_gradients: bool, alone: bool) -> None:
@@ -134,8 +131,7 @@ def _same_random_state(devices: set[torch.device]) -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.enter_context(torch.random.fork_rng([], device_type="cpu"))
         for device in (device for device in devices if device.type != "cpu"):
-            backend = torch.get_device_module(device)
-            restore.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            restore.enter_context(torch.random.fork_rng([device], device_type=device.type))
         yield

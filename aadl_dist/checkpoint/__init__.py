@@ -1,0 +1,1 @@
+"""Our state inside the optimizer's `state_dict`. See docs/checkpoints.md."""

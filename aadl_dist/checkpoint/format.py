@@ -1,0 +1,57 @@
+"""The saved format. It names no live class, so those can change freely.
+
+Tensors go into each parameter's own entry and the rest into the first parameter group: these are
+the only places that ZeRO's consolidation and torch.distributed.checkpoint carry and reshard.
+"""
+
+from typing import Any
+
+from aadl_dist.schema import Schema, conform, count, flag, magnitude, text
+
+VERSION = 2
+HEADER = "aadl_dist"  # one string, which is one leaf for torch.distributed.checkpoint
+PREFIX = "aadl_dist_"
+CHECKSUMS = PREFIX + "marks"
+
+Entry = dict[str, Any]
+
+COUNTERS: Schema = {
+    "schedule": {
+        **dict.fromkeys(("steps", "stride", "stored", "stored_at", "attempts"), count),
+        "momentum": magnitude,
+    },
+    "tally": {
+        "steps": count,
+        "syncs": count,
+        "regime": text,
+        "outcomes": lambda value: isinstance(value, dict) and all(map(count, value.values())),
+    },
+    "replicas": {"began_equal": flag, "found_apart": flag, "bytes_exchanged": count},
+}
+HISTORY: Schema = {
+    "history_depth": count,
+    "complete": flag,
+    "average": {"count": count, "buffers": text},
+    "saved_as": text,
+    "method": lambda value: isinstance(value, dict),  # the method has a schema of its own
+}
+
+
+class UnusableHistory(Exception):
+    """Says why, for the warning."""
+
+
+def validate(header: Entry) -> tuple[Entry, Entry | None]:
+    """The counters, and the history's part if there is one."""
+    history = header["history"]
+    return conform(header, COUNTERS, {}), None if history is None else conform(history, HISTORY, {})
+
+
+def ours(entry: Any) -> Entry:
+    items = entry.items() if isinstance(entry, dict) else ()
+    return {key: value for key, value in items if isinstance(key, str) and key.startswith(HEADER)}
+
+
+def theirs(entry: Entry) -> Entry:
+    mine = ours(entry)
+    return {key: value for key, value in entry.items() if key not in mine}

@@ -1,0 +1,89 @@
+"""Putting our keys into an optimizer's state dict, and lifting them out again."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from aadl_dist.checkpoint.format import HEADER, Entry, ours, theirs
+from aadl_dist.checkpoint.ledger import Ledger
+from aadl_dist.checkpoint.loading import load
+from aadl_dist.checkpoint.saving import save_entries, save_header
+from aadl_dist.engine.cycle import Cycle
+from aadl_dist.optimizers import parameters_of
+
+
+class Hooks:
+    def __init__(self, cycle: Cycle, ledger: Ledger) -> None:
+        self._cycle, self._ledger = cycle, ledger
+        self._taken: tuple[str | None, list[Entry]] = (None, [])
+        self.take_over()
+        whole, owner = cycle.layout.global_optimizer, cycle.layout.local_optimizer
+        self._handles = [
+            owner.register_state_dict_post_hook(self._add_entries),
+            whole.register_state_dict_post_hook(self._add_header),
+            whole.register_load_state_dict_pre_hook(self._take),
+            whole.register_load_state_dict_post_hook(self._finish_load),
+        ]
+
+    def take_over(self) -> None:
+        """Load a checkpoint that bypassed us, as one loaded before `accelerate` does."""
+        groups, owner = (
+            self._cycle.layout.global_optimizer.param_groups,
+            self._cycle.layout.local_optimizer,
+        )
+        if groups and HEADER in groups[0]:
+            taken = groups[0][HEADER], [ours(owner.state.get(p)) for p in parameters_of(owner)]
+            self._purge()
+            load(self._cycle, self._ledger, *taken)
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._purge()
+
+    def _add_entries(self, _: Optimizer, state_dict: Entry) -> None:
+        state = state_dict["state"]
+        entries = save_entries(self._cycle, self._ledger, self._cycle.options.save_history)
+        for key, entry in zip(_keys(state_dict), entries, strict=True):
+            if entry:
+                # A new dict, because the one in `state` is the optimizer's live one.
+                state[key] = {**state.get(key, {}), **entry}
+
+    def _add_header(self, _: Optimizer, state_dict: Entry) -> None:
+        if groups := state_dict["param_groups"]:
+            header = save_header(self._cycle, self._ledger, self._cycle.options.save_history)
+            groups[0] = {**groups[0], HEADER: header}
+
+    def _take(self, whole: Optimizer, state_dict: Entry) -> Entry:
+        """Lift our keys out, or torch would cast them to the parameter's dtype."""
+        state, groups = state_dict["state"], state_dict["param_groups"]
+        keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
+        entries = [
+            ours(state.get(keys.get(id(p))))
+            for p in parameters_of(self._cycle.layout.local_optimizer)
+        ]
+        # Otherwise torch refuses the checkpoint, and `_finish_load` never comes to release it.
+        if [len(g["params"]) for g in groups] == [len(g["params"]) for g in whole.param_groups]:
+            self._taken = (groups[0].get(HEADER) if groups else None, entries)
+        stripped = {key: theirs(entry) if ours(entry) else entry for key, entry in state.items()}
+        return {**state_dict, "state": stripped, "param_groups": [theirs(g) for g in groups]}
+
+    def _finish_load(self, _: Optimizer) -> None:
+        taken, self._taken = self._taken, (None, [])
+        self._purge()
+        self._cycle.layout.note_load()
+        self._cycle.notice_deepspeed()
+        load(self._cycle, self._ledger, *taken)
+
+    def _purge(self) -> None:
+        """Remove our keys from the live state, where a plain or ZeRO load has copied them."""
+        for optimizer in (self._cycle.layout.global_optimizer, self._cycle.layout.local_optimizer):
+            for entry in (*optimizer.param_groups, *optimizer.state.values()):
+                for key in ours(entry):
+                    del entry[key]
+            for parameter in [p for p, entry in optimizer.state.items() if entry == {}]:
+                del optimizer.state[parameter]
+
+
+def _keys(state_dict: Entry) -> list[Any]:
+    return [key for group in state_dict["param_groups"] for key in group["params"]]

@@ -1,0 +1,43 @@
+"""Optimizers that shard their state by whole parameters."""
+
+from typing import Any
+
+from aadl_dist.distributed.layouts.base import PLAIN, Layout, Sharding
+
+
+class ZeroLayout(Layout):
+    """ZeroRedundancyOptimizer: each rank steps some parameters whole, and broadcasts them."""
+
+    can_be_copied = False
+
+    @property
+    def local_optimizer(self) -> Any:
+        return self.optimizer.optim
+
+    @property
+    def group(self) -> Any:
+        return self.optimizer.process_group
+
+    def publish(self) -> None:
+        self.optimizer._sync_params()
+
+    def state_shardings(self) -> dict[int, Sharding]:
+        (owned,) = self.distinct_shardings()
+        return {
+            key: owned if sharding == PLAIN else sharding
+            for key, sharding in super().state_shardings().items()
+        }
+
+    def distinct_shardings(self) -> list[Sharding]:
+        return [Sharding.across(self.group)]
+
+
+class OssLayout(ZeroLayout):
+    """fairscale's OSS."""
+
+    @property
+    def group(self) -> Any:
+        return self.optimizer.group
+
+    def publish(self) -> None:
+        self.optimizer._broadcast_params()

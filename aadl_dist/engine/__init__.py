@@ -1,0 +1,1 @@
+"""What every acceleration type shares: when to act, the average, and the loss trial."""

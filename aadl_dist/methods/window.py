@@ -1,0 +1,53 @@
+"""The history as a small matrix of inner products. NumPy only.
+
+    r_0 .. r_(n-1)   the residuals, oldest first
+    u_1 .. u_(n-1)   the moves: differences of successive stored iterates
+    γ                one weight per move
+
+A long vector is written as its 2n - 1 coefficients in the basis (r, u), and so is every jump.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+
+class Window:
+    """The newest `count` residuals and their moves, known only by their Gram matrix."""
+
+    def __init__(self, full_gram: Array, count: int) -> None:
+        capacity = (len(full_gram) + 1) // 2
+        first = capacity - count
+        kept = [*range(first, capacity), *range(capacity + first, 2 * capacity - 1)]
+        self.gram = full_gram[kept][:, kept]
+        basis = np.eye(len(kept))
+        self.residuals, self.moves = basis[:count], basis[count:]
+        self.newest = self.residuals[-1]
+
+    def products(self, left: Array, right: Array) -> Array:
+        return left @ self.gram @ right.T
+
+    def norm(self, vector: Array) -> float:
+        return math.sqrt(max(float(self.products(vector, vector)), 0.0))
+
+    def norms(self, vectors: Array) -> Array:
+        return np.sqrt(self.products(vectors, vectors).diagonal().clip(min=0))
+
+    def cosine(self, left: Array, right: Array) -> float:
+        lengths = self.norm(left) * self.norm(right)
+        return float(self.products(left, right)) / lengths if lengths else 0.0
+
+
+def merge_triangles(triangles: Iterable[Array]) -> Array:
+    """The R factor of a tall matrix, from those of its blocks of rows."""
+    return np.asarray(np.linalg.qr(np.vstack(list(triangles)), mode="r"))
+
+
+def jump_to_mean(window: Window) -> Array:
+    """From the newest stored iterate to the mean of those in the window."""
+    count = len(window.residuals)
+    return -np.arange(1, count) / count @ window.moves

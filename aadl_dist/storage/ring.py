@@ -1,0 +1,158 @@
+"""The chunked passes over one bucket's ring. `methods/history.py` says what its rows mean."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aadl_dist.storage.vectors import Bucket
+
+# Outside this range of squared norms, float32 products may have vanished or overflowed.
+SAFE_SQUARES = (1e-20, 1e30)
+
+Mean = Callable[[Tensor], Tensor]
+
+
+class Ring:
+    def __init__(self, bucket: Bucket) -> None:
+        self.bucket, self.anchor, self.rows = bucket, bucket["anchor"], bucket["row"]
+        self.gram = np.zeros((len(self.rows), len(self.rows)))
+        self.slopes = np.zeros((2, 2))
+
+    def start(self) -> None:
+        self.bucket.store_weights("anchor")
+        self.rows.zero_()
+
+    def record(
+        self, rows: tuple[int, int], after_jump: bool, with_gradient: bool, with_weights: bool
+    ) -> None:
+        """In one pass: store the residual and the move, and update the anchor and the Gram.
+
+        `slopes` gets their products with the gradient and with the weights, as asked for.
+        """
+        gradients = [shard.gradient() for shard in self.bucket.shards] if with_gradient else []
+        weights = self.bucket.weights()
+        scratch = self._scratch()
+        wide_ring = self._ring_reader()
+        products, slopes = self._partial_sums(2, len(self.rows)), self._partial_sums(2, 2)
+        for index, chunk in enumerate(self.bucket.chunks):
+            iterate = chunk.read(weights).to(self.bucket.device, self.bucket.work_dtype)
+            ring = self.rows[:, chunk.span]
+            residual, move = ring[rows[0]], ring[rows[1]]
+            anchor = self.anchor[chunk.span]
+            if after_jump:
+                # The move's row holds the jump, which must not leak into the residual.
+                difference = torch.sub(iterate, anchor, out=scratch[: len(anchor)])
+                torch.sub(difference, move, out=residual)
+                move.copy_(difference)
+            else:
+                residual.copy_(torch.sub(iterate, anchor, out=move))
+            anchor.copy_(iterate)
+            ring = wide_ring(chunk.span)
+            if with_gradient:
+                for kind, vector in enumerate([chunk.read(gradients), iterate][: 1 + with_weights]):
+                    vector = self._for_products(vector)
+                    for row, out in zip(rows, slopes[index, kind], strict=True):
+                        torch.dot(ring[row], vector, out=out)
+            _multiply(ring, rows, products[index])
+        self._set_gram(rows, products)
+        self.slopes = _total(slopes)
+
+    def recompute_gram(self, rows: tuple[int, int]) -> None:
+        """The same sums as `record`, in the same order, so a resumed run is bitwise equal."""
+        products = self._partial_sums(2, len(self.rows))
+        for ring, out in zip(self._ring_chunks(), products, strict=True):
+            _multiply(ring, rows, out)
+        self._set_gram(rows, products)
+
+    def triangles(self, rows: Sequence[int]) -> Iterator[NDArray[np.float64]]:
+        """Each chunk's R factor, with the given rows as its columns."""
+        for chunk in self.bucket.chunks:
+            columns = self._for_products(self.rows[list(rows), chunk.span]).T
+            yield torch.linalg.qr(columns, mode="r").R.cpu().double().numpy()
+
+    def jump(
+        self, terms: dict[int, float], target: int, held: Sequence[bool], mean: Mean | None
+    ) -> None:
+        """Add Σ coefficient · row to the weights, and leave that jump in the target row."""
+        # The target comes first, because the sum overwrites it.
+        (first, scale), *others = sorted(terms.items(), key=lambda term: term[0] != target)
+        weights = self.bucket.weights()
+        in_place = self.rows.dtype == self.bucket.work_dtype
+        scratch = self._scratch()
+        for chunk in self.bucket.chunks:
+            ring = self.rows[:, chunk.span]
+            stored = ring[target]
+            jump = stored if in_place else scratch[: len(stored)]
+            # Elementwise sums round alike on every replica; a BLAS product need not.
+            torch.mul(ring[first].to(self.bucket.work_dtype), scale, out=jump)
+            for row, coefficient in others:
+                jump.add_(ring[row], alpha=coefficient)
+            if mean is not None:
+                jump.copy_(mean(jump))
+            if self.anchor.dtype != self.bucket.work_dtype:
+                _round_to_reachable(jump, self.anchor[chunk.span])
+            if any(held[piece.member] for piece in chunk.pieces):
+                for piece, part in zip(chunk.pieces, chunk.split(jump), strict=True):
+                    if held[piece.member]:
+                        part.zero_()
+            if not in_place:
+                stored.copy_(jump)
+            chunk.add(weights, stored.to(self.bucket.weights_device), held)
+
+    def _scratch(self) -> Tensor:
+        return self.anchor.new_empty(self.bucket.longest_chunk, dtype=self.bucket.work_dtype)
+
+    def _for_products(self, values: Tensor) -> Tensor:
+        return values.to(self.bucket.compute_device, self.bucket.work_dtype)
+
+    def _partial_sums(self, *shape: int) -> Tensor:
+        """In one piece: small results between large temporaries would fragment the heap."""
+        size = (len(self.bucket.chunks), *shape)
+        return torch.zeros(size, dtype=self.bucket.work_dtype, device=self.bucket.compute_device)
+
+    def _ring_reader(self) -> Callable[[slice], Tensor]:
+        """Gives the ring's columns ready for products. Each result overwrites the last."""
+        dtype, device = self.bucket.work_dtype, self.bucket.compute_device
+        if self.rows.dtype == dtype and self.bucket.device == device:
+            return lambda span: self.rows[:, span]
+        buffer = torch.empty(len(self.rows), self.bucket.longest_chunk, dtype=dtype, device=device)
+        return lambda span: buffer[:, : span.stop - span.start].copy_(self.rows[:, span])
+
+    def _ring_chunks(self) -> Iterator[Tensor]:
+        return map(self._ring_reader(), (chunk.span for chunk in self.bucket.chunks))
+
+    @np.errstate(invalid="ignore")
+    def _set_gram(self, rows: tuple[int, int], products: Tensor) -> None:
+        for row, total in zip(rows, _total(products), strict=True):
+            safe = SAFE_SQUARES[0] < total[row] < SAFE_SQUARES[1]
+            if self.bucket.work_dtype == torch.float32 and not safe:
+                total[:] = 0
+                for ring in map(_widen, self._ring_chunks()):
+                    total += (ring @ ring[row]).cpu().numpy()
+            self.gram[row] = self.gram[:, row] = total
+
+
+def _multiply(ring: Tensor, rows: tuple[int, int], products: Tensor) -> None:
+    # Unlike `mm`, `mv` does not drop to TF32; and with `out` it ignores an enclosing autocast.
+    for row, out in zip(rows, products, strict=True):
+        torch.mv(ring, ring[row], out=out)
+
+
+@np.errstate(invalid="ignore")
+def _total(partial_sums: Tensor) -> NDArray[np.float64]:
+    """Chunks are added in float64: one float32 sum of 10⁷ products keeps only three digits."""
+    return partial_sums.cpu().numpy().sum(0, dtype=np.float64)
+
+
+def _widen(values: Tensor) -> Tensor:
+    return (values.cpu() if values.device.type == "mps" else values).double()
+
+
+def _round_to_reachable(jump: Tensor, anchor: Tensor) -> None:
+    """Make the jump one that narrow weights can take exactly, so none leaks into a residual."""
+    largest = torch.finfo(anchor.dtype).max
+    landing = jump.add_(anchor).clamp_(-largest, largest).to(anchor.dtype)
+    jump.copy_(landing).sub_(anchor)

@@ -1,0 +1,146 @@
+"""Named flat vectors beside this rank's shards. All lasting model-sized memory is here."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from aadl_dist.options import Options
+from aadl_dist.storage.chunks import plan_chunks
+from aadl_dist.storage.shards import Shard, local_tensor, real_view
+
+# A CPU wants chunks that stay in cache; a GPU wants few kernel launches.
+CPU_CHUNK = 1 << 18
+DEVICE_CHUNK = 1 << 22
+
+Slots = dict[int, dict[str, Tensor]]  # by a parameter's id, and then by name
+
+
+class Vector(NamedTuple):
+    """One number per weight: in the weights' dtype, in float32 or wider, or in `history_dtype`."""
+
+    precision: Literal["exact", "wide", "compact"]
+    is_position: bool = False  # it starts as the weights, and not as zeros
+    rows: int = 0  # if set, a matrix of that many vectors, saved as name0, name1, ...
+
+
+class Extras(Protocol):
+    """A method's tensors that are not shaped like the parameters."""
+
+    def slots(self) -> Slots:
+        """Views that a checkpoint saves as they are, and that a load fills in place."""
+
+
+class Bucket:
+    """Shards with the same parameter group, sharding, dtype and device, and their vectors."""
+
+    def __init__(self, shards: list[Shard], vectors: dict[str, Vector], options: Options) -> None:
+        self.shards = shards
+        _, self.group, self.sharding, _, self.dtype, self.weights_device = shards[0]
+        self.device = options.history_device or self.weights_device
+        self.compute_device = options.compute_device or self.device
+        wide = torch.promote_types(self.dtype, torch.float32)
+        self.work_dtype = torch.promote_types(wide, options.history_dtype or wide)
+        limit = CPU_CHUNK if self.compute_device.type == "cpu" else DEVICE_CHUNK
+        self.chunks = plan_chunks([shard.shape for shard in shards], limit)
+        self._sizes = [shard.shape.numel() for shard in shards]
+        self.size = sum(self._sizes)
+        self.longest_chunk = min(self.size, limit)
+        dtypes = {"exact": self.dtype, "wide": wide, "compact": options.history_dtype or wide}
+        self._tensors: dict[str, Tensor] = {}
+        for name, (precision, _, rows) in vectors.items():
+            shape = (rows, self.size) if rows else (self.size,)
+            self._tensors[name] = torch.zeros(shape, dtype=dtypes[precision], device=self.device)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def weights(self) -> list[Tensor]:
+        return [real_view(shard.parameter) for shard in self.shards]
+
+    def per_shard(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split_with_sizes(self._sizes)
+        return [part.view(shard.shape) for part, shard in zip(parts, self.shards, strict=True)]
+
+    def chunks_of_weights(self) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk's span, and its flat weights, which may alias the parameters."""
+        weights = self.weights()
+        return ((chunk.span, chunk.read(weights)) for chunk in self.chunks)
+
+    def store_weights(self, name: str) -> None:
+        for span, values in self.chunks_of_weights():
+            self[name][span].copy_(values)
+
+    def load_weights(self, name: str) -> None:
+        weights = self.weights()
+        for chunk in self.chunks:
+            chunk.write(weights, self[name][chunk.span])
+
+    def map_weights(self, function: Callable[[Tensor], Tensor]) -> None:
+        weights = self.weights()
+        for chunk in self.chunks:
+            chunk.write(weights, function(chunk.read(weights)))
+
+
+class Vectors:
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        vectors: dict[str, Vector],
+        extras: Extras | None,
+        options: Options,
+    ) -> None:
+        self.shards, self.extras, self._vectors = shards, extras, vectors
+        kinds: dict[Hashable, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            kinds[shard.group, shard.sharding, shard.dtype, shard.device].append(shard)
+        self.buckets = [Bucket(kind, vectors, options) for kind in kinds.values()]
+        self.filled = [bucket for bucket in self.buckets if bucket.size]
+        self.nbytes = sum(bucket[name].nbytes for bucket in self.buckets for name in vectors)
+        for slots in self.extra_slots().values():
+            self.nbytes += sum(local_tensor(tensor).nbytes for tensor in slots.values())
+
+    def covers(self, shards: Sequence[Shard]) -> bool:
+        return len(shards) == len(self.shards) and all(map(Shard.same_as, shards, self.shards))
+
+    def weights_are_finite(self) -> bool:
+        return all(
+            torch.stack([values.isfinite().all() for _, values in bucket.chunks_of_weights()]).all()
+            for bucket in self.filled
+        )
+
+    def slots(self) -> Slots:
+        """Views of every vector, in each parameter's local shape."""
+        slots: Slots = {id(shard.parameter): {} for shard in self.shards}
+        for bucket in self.buckets:
+            for name, vector in self._vectors.items():
+                rows = enumerate(bucket[name]) if vector.rows else [("", bucket[name])]
+                for suffix, flat in rows:
+                    for shard, view in zip(bucket.shards, bucket.per_shard(flat), strict=True):
+                        slots[id(shard.parameter)][f"{name}{suffix}"] = view
+        return slots
+
+    def extra_slots(self) -> Slots:
+        return {} if self.extras is None else self.extras.slots()
+
+    def fill_missing(self, present: Container[int] = ()) -> None:
+        """Give the other parameters the vectors that they would have if they had never moved."""
+        for view, value in self._at_rest(lambda key: key not in present):
+            view.copy_(value)
+
+    def have_moved(self, keys: Container[int]) -> bool:
+        """Whether these parameters' vectors hold more than `fill_missing` would put there."""
+        pairs = self._at_rest(keys.__contains__)
+        return any((view != value.to(view.device)).any() for view, value in pairs)
+
+    def _at_rest(self, is_chosen: Callable[[int], bool]) -> Iterator[tuple[Tensor, Tensor]]:
+        shards = [shard for shard in self.shards if is_chosen(id(shard.parameter))]
+        slots = self.slots() if shards else {}
+        for shard in shards:
+            weight = real_view(shard.parameter)
+            if weight.shape == shard.shape and not weight.is_meta:
+                for name, view in slots[id(shard.parameter)].items():
+                    is_position = name in self._vectors and self._vectors[name].is_position
+                    yield view, weight if is_position else view.new_zeros(())
