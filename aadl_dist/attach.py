@@ -58,7 +58,7 @@ class Attachment:
             self._hooks.take_over()
         update = cycle.layout.begin_step(lambda: cycle.begin(closure))
         if update is not None and closure is None:
-            update.before()
+            update.before(None)
         return update
 
     @torch.compiler.disable
@@ -147,15 +147,15 @@ def _then_before(closure: Callable[..., Any], update: Update) -> Callable[..., A
     def watched(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
         if pending:
-            _show_gradients(pending.pop())
+            _show_gradients(pending.pop(), loss)
         return loss
 
     return watched
 
 
 @torch.compiler.disable
-def _show_gradients(update: Update) -> None:
-    update.before()
+def _show_gradients(update: Update, loss: Any) -> None:
+    update.before(loss)
 
 
 def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ Entry = dict[str, Any]
 
 COUNTERS: Schema = {
     "schedule": {
-        **dict.fromkeys(("steps", "stride", "stored", "stored_at", "attempts"), count),
+        **dict.fromkeys(("steps", "stride", "stored", "stored_at", "attempts", "moved_at"), count),
         "momentum": magnitude,
     },
     "tally": {

@@ -17,7 +17,7 @@ def migrate(header: Entry, entries: list[Entry]) -> Entry:
 
 
 def _from_1(header: Entry, entries: list[Entry]) -> Entry:
-    progress, cursor = header["progress"], header["cursor"]
+    progress, cursor = header["progress"] | {"moved_at": 0}, header["cursor"]
     history = None
     if cursor["averaged"]:
         if cursor["averaged"] < 3:

@@ -17,7 +17,7 @@ class Collectives:
     """
 
     def __init__(self, group: Any = None, weights_device: torch.device | None = None) -> None:
-        self._group = group
+        self.group = group
         self.bytes_exchanged = 0
         self.ranks = (0,) if group is None else tuple(dist.get_process_group_ranks(group))
         self.rank = 0 if group is None else dist.get_rank()
@@ -70,27 +70,27 @@ class Collectives:
         device = values.device if values.device.type in self._device_types else self._device
         dtype = torch.promote_types(values.dtype, torch.float32)
         total = values.to(device, dtype, copy=True).contiguous()
-        dist.all_reduce(total, group=self._group)
+        dist.all_reduce(total, group=self.group)
         self.bytes_exchanged += total.nbytes
         return total.div_(len(self.ranks)).to(values.device)
 
     def _all_gather(self, row: Tensor) -> Tensor:
         row = row.to(self._device)
         rows = [torch.empty_like(row) for _ in self.ranks]
-        dist.all_gather(rows, row, group=self._group)
+        dist.all_gather(rows, row, group=self.group)
         self.bytes_exchanged += row.nbytes * len(rows)
         return torch.stack(rows).cpu()
 
     def _broadcast(self, values: Tensor, ranks: Sequence[int]) -> Tensor:
         values = values.to(self._device)
         if len(ranks) == len(self.ranks):
-            dist.broadcast(values, ranks[0], group=self._group)
+            dist.broadcast(values, ranks[0], group=self.group)
         elif self.rank == ranks[0]:
             # Point to point, because making a sub-group would need every rank of the world.
             for rank in ranks[1:]:
-                dist.send(values, rank, group=self._group)
+                dist.send(values, rank, group=self.group)
         else:
-            dist.recv(values, ranks[0], group=self._group)
+            dist.recv(values, ranks[0], group=self.group)
         self.bytes_exchanged += values.nbytes
         return values.cpu()
 

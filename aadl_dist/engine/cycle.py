@@ -61,6 +61,7 @@ class Cycle:
         self.phase = Phase.STARTING
         self._closure: Closure = None
         self._watched = False  # whether the method has seen this update's gradients
+        self._kind_of_step = (False, False)  # whether it stores, and whether it follows a move
         self._warned: set[str] = set()
         self._adopt_stride(0.0)
 
@@ -83,11 +84,12 @@ class Cycle:
         if self.phase is Phase.STARTING:
             self._start()
         self._closure, self._watched = closure, False
+        self._kind_of_step = self.schedule.next_step_stores, self.schedule.has_just_moved
         return self
 
-    def before(self, group: int | None = None) -> None:
-        if self._watched or self.method.watches(self.schedule.steps + 1):
-            self._show_gradients(group)
+    def before(self, loss: Any, group: int | None = None) -> None:
+        if self._watched or self.method.watches(self.schedule.steps + 1, *self._kind_of_step):
+            self._show_gradients(loss, group)
 
     def after(self, loss: Any) -> None:
         closure, self._closure = self._closure, None
@@ -170,12 +172,12 @@ class Cycle:
         self.phase = Phase.RUNNING
 
     @torch.no_grad()
-    def _show_gradients(self, group: int | None) -> None:
+    def _show_gradients(self, loss: Any, group: int | None) -> None:
         vectors = self.memory.vectors if self._watched else self._current_vectors()
         assert vectors is not None
         self._watched = True
         buckets = [bucket for bucket in vectors.buckets if group in (None, bucket.group)]
-        self.method.before_update(self._step(ahead=1), buckets)
+        self.method.before_update(self._step(loss, ahead=1), buckets)
 
     def _act(self, stores: bool, closure: Closure, loss: Any) -> None:
         if self._watched and (proposal := self.method.after_update(step := self._step(loss))):
@@ -214,7 +216,8 @@ class Cycle:
         if proposal.moves and loss is not None and has_loss.all():
             ranks = self.replicas.topology.collectives if at_sync else Collectives()
             trial = Trial(loss, loss is closure, self.layout, ranks, self.options.model)
-        self._carry_out(proposal, step, trial, at_sync)
+        if self._carry_out(proposal, step, trial, at_sync):
+            self.schedule.note_move()
 
     def _keeps_history(self, vectors: Vectors, drifted: bool, momentum: float) -> bool:
         if drifted and self.replicas.take_drift_for_local_sgd():
@@ -224,7 +227,8 @@ class Cycle:
             self._warn_once(DRIFT_WARNING)
         return not self._adopt_stride(momentum)
 
-    def _carry_out(self, plan: Proposal, step: Step, trial: Trial | None, at_sync: bool) -> None:
+    def _carry_out(self, plan: Proposal, step: Step, trial: Trial | None, at_sync: bool) -> bool:
+        """Whether a move was made, and stayed."""
         failure = None
         if plan.moves:
             with self._during(Phase.TRIAL):
@@ -233,6 +237,7 @@ class Cycle:
             self.average.restart()
         self.method.conclude(failure or plan.outcome)
         self.tally.count_attempt(failure or plan.outcome, plan.regime, at_sync)
+        return plan.moves and not failure
 
     def _current_vectors(self) -> Vectors | None:
         self._before_write()
@@ -245,7 +250,7 @@ class Cycle:
         schedule, ranks = self.schedule, self.replicas.exchange(at_sync)
         # Replicas that train apart must come out equal, whatever their gradients.
         is_held = held_still(self.layout, by_gradient=not ranks.train_apart)
-        counts = schedule.steps + ahead, schedule.stored, schedule.momentum
+        counts = schedule.steps + ahead, schedule.stored, schedule.momentum, *self._kind_of_step
         return Step(*counts, self.layout.local_optimizer, ranks, loss, is_held, self._warn_once)
 
     def _loss_for_trial(self, closure: Closure) -> Closure:

@@ -16,6 +16,11 @@ class Schedule:
     stored: int = 0
     stored_at: int = 0  # the step of the newest stored iterate
     attempts: int = 0
+    moved_at: int = 0  # the step of the newest attempt whose move stayed
+
+    @property
+    def has_just_moved(self) -> bool:
+        return 0 < self.moved_at == self.steps
 
     @property
     def next_step_stores(self) -> bool:
@@ -23,6 +28,9 @@ class Schedule:
 
     def count_step(self) -> None:
         self.steps += 1
+
+    def note_move(self) -> None:
+        self.moved_at = self.steps
 
     def count_stored_iterate(self, options: Options) -> tuple[bool, bool]:
         """Whether an attempt falls on this stored iterate, and whether a sync does."""

@@ -20,6 +20,8 @@ class Step:
     number: int  # counted from 1, and including this one
     stored: int  # iterates stored, including this one once it is
     momentum: float  # the largest that any rank's optimizer has named
+    stores: bool  # whether this step ends in a stored iterate
+    after_move: bool  # whether the last step's attempt made a move that stayed
     optimizer: Optimizer  # the one that steps this rank's shards, to be read only
     ranks: Exchange
     loss: Any  # what the closure returned, or None
@@ -75,12 +77,15 @@ class Method:
     def restart(self) -> None:
         """Forget everything. It may not write the vectors, which a state dict may alias."""
 
-    def watches(self, number: int) -> bool:
+    def watches(self, number: int, stores: bool, after_move: bool) -> bool:
         """Whether step `number` calls `before_update` and `after_update`. Ranks must agree."""
         return False
 
     def before_update(self, step: Step, buckets: Sequence[Bucket]) -> None:
-        """These weights are about to be stepped, with their gradients. It may not communicate."""
+        """These weights are about to be stepped, and their gradients are ready.
+
+        DeepSpeed steps one group at a time, so it may be called several times in a step.
+        """
 
     def after_update(self, step: Step) -> Proposal | None:
         """A proposal from here gets no trial. A stored iterate may still follow in this step."""

@@ -22,7 +22,7 @@ Ranks = tuple[int, ...]
 class Update(Protocol):
     """Our part of one update of all parameter groups."""
 
-    def before(self, group: int | None = None) -> None:
+    def before(self, loss: Any, group: int | None = None) -> None:
         """The gradients of this group, or of all, are ready."""
 
     def after(self, loss: Any) -> None: ...

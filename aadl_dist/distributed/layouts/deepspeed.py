@@ -77,10 +77,10 @@ class DeepSpeedLayout(Layout):
         self._gradients += [master.grad for master in parameters_of(self.optimizer)]
         return self
 
-    def before(self, group: int | None = None) -> None:
+    def before(self, loss: Any, group: int | None = None) -> None:
         assert self._update is not None
         shown, self.optimizer.param_groups = self.optimizer.param_groups, self.groups
-        self._update.before(self._index)
+        self._update.before(loss, self._index)
         self.optimizer.param_groups = shown
 
     def after(self, loss: Any) -> None:
