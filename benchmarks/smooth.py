@@ -1,5 +1,6 @@
 """Full-batch problems: how much sooner than the plain optimizer each method reaches its loss."""
 
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from aadl_dist import accelerate
 from benchmarks.baselines import DenseAnderson
+from benchmarks.quasi_newton_tasks import SCORES, UNSEEN_TASKS
 from benchmarks.reporting import Row, in_parallel
 from benchmarks.smooth_tasks import HELD_OUT, SUITE_RATES, TASKS, make_optimizer
 
@@ -26,7 +28,7 @@ Case = tuple[str, str, float]
 
 @dataclass(frozen=True)
 class Curve:
-    """The loss, and the time elapsed, at each gradient evaluation."""
+    """The loss, and the CPU time spent, at each gradient evaluation."""
 
     losses: NDArray[np.float64]
     seconds: NDArray[np.float64]
@@ -34,6 +36,11 @@ class Curve:
     @property
     def best(self) -> float:
         return float(np.nanmin(self.losses))
+
+    @property
+    def target(self) -> float:
+        """What counts as having caught up with this run."""
+        return self.best + 0.001 * abs(self.best)
 
     def cost(self, loss: float, in_seconds: bool) -> float:
         """To reach `loss`, or the whole budget if it never does."""
@@ -44,19 +51,22 @@ class Curve:
 
 def speed_up(plain: Curve, other: Curve, in_seconds: bool = False) -> float:
     """To within 0.1% of the plain run's best loss; failing that, to `other`'s best."""
-    target = 1.001 * plain.best
+    target = plain.target
     if other.best <= target:
         return plain.cost(target, in_seconds) / other.cost(target, in_seconds)
     return plain.cost(other.best, in_seconds) / other.cost(target, in_seconds)
 
 
-def train(case: Case, method: str, seed: int, steps: int = STEPS, **options: Any) -> Curve:
+def train(
+    case: Case, method: str, seed: int, steps: int = STEPS, until: float = -math.inf, **options: Any
+) -> Curve:
+    """For `steps` gradient evaluations, or until the loss is as low as `until`."""
     task, name, rate = case
     torch.manual_seed(seed)
-    model, loss_function = TASKS[task]()
+    model, loss_function = (TASKS | UNSEEN_TASKS)[task]()
     optimizer = make_optimizer(name, model.parameters(), round(rate, 6))
-    if method in ("auto", "textbook"):
-        accelerate(optimizer, "auto" if method == "auto" else "anderson", **options)
+    if method in ("auto", "quasi_newton", "textbook"):
+        accelerate(optimizer, "anderson" if method == "textbook" else method, **options)
     elif method == "dense":
         DenseAnderson(optimizer)
     elif method == "nudged":
@@ -68,16 +78,19 @@ def train(case: Case, method: str, seed: int, steps: int = STEPS, **options: Any
             model.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
         )
     records: list[tuple[float, float]] = []
-    start = time.perf_counter()
+    start = time.process_time()
 
     def closure() -> Any:
+        nonlocal start
         optimizer.zero_grad()
         loss = loss_function()
         loss.backward()
-        records.append((loss.item(), time.perf_counter() - start))
+        spent = time.process_time() - start
+        records.append((SCORES[task](model) if task in SCORES else loss.item(), spent))
+        start = time.process_time() - spent  # scoring is not part of training
         return loss
 
-    while len(records) < steps:
+    while len(records) < steps and not (records and records[-1][0] <= until):
         if method == "L-BFGS":
             optimizer.step(closure)
         else:

@@ -43,19 +43,21 @@ class Collectives:
     def all_gather(self, numbers: ArrayLike) -> NDArray[np.float64]:
         """One row per rank. Every rank must pass equally many numbers."""
         row = np.asarray(numbers, dtype=np.float64)
-        return row[None] if self.alone else self._all_gather(torch.from_numpy(row)).numpy()
+        return (
+            row[None] if self.alone else self._all_gather(torch.from_numpy(row)).numpy(force=True)
+        )
 
     def all_gather_bytes(self, payload: bytes) -> list[bytes]:
         if self.alone:
             return [payload]
         sizes = self.all_gather([len(payload)])[:, 0].astype(int)
-        rows = self._all_gather(_as_tensor(payload.ljust(sizes.max()))).numpy()
+        rows = self._all_gather(_as_tensor(payload.ljust(sizes.max()))).numpy(force=True)
         return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
     def from_first(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
         if self.alone:
             return numbers
-        return self._broadcast(torch.from_numpy(numbers), self.ranks).numpy()
+        return self._broadcast(torch.from_numpy(numbers), self.ranks).numpy(force=True)
 
     def bytes_from_first(self, payload: bytes, ranks: Sequence[int]) -> bytes:
         """The payload of `ranks[0]`. Only `ranks` take part."""
@@ -63,7 +65,7 @@ class Collectives:
             return payload
         size = int(self._broadcast(torch.tensor([len(payload)], device="cpu"), ranks))
         content = _as_tensor(payload if self.rank == ranks[0] else bytes(size))
-        return self._broadcast(content, ranks).numpy().tobytes()
+        return self._broadcast(content, ranks).numpy(force=True).tobytes()
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean over all ranks, in float32 or wider, bitwise the same on each."""
@@ -74,12 +76,20 @@ class Collectives:
         self.bytes_exchanged += total.nbytes
         return total.div_(len(self.ranks)).to(values.device)
 
+    def total(self, row: Tensor) -> Tensor:
+        """The sum of the ranks' rows, without waiting for a device."""
+        return row if self.alone else self._all_gather(row).sum(0).to(row.device)
+
+    def copy_first(self, values: Tensor, ranks: Sequence[int]) -> None:
+        """Overwrite a contiguous tensor with that of `ranks[0]`. Only `ranks` take part."""
+        values.copy_(self._broadcast(values, ranks))
+
     def _all_gather(self, row: Tensor) -> Tensor:
         row = row.to(self._device)
         rows = [torch.empty_like(row) for _ in self.ranks]
         dist.all_gather(rows, row, group=self.group)
         self.bytes_exchanged += row.nbytes * len(rows)
-        return torch.stack(rows).cpu()
+        return torch.stack(rows)
 
     def _broadcast(self, values: Tensor, ranks: Sequence[int]) -> Tensor:
         values = values.to(self._device)
@@ -92,7 +102,7 @@ class Collectives:
         else:
             dist.recv(values, ranks[0], group=self.group)
         self.bytes_exchanged += values.nbytes
-        return values.cpu()
+        return values
 
 
 def _as_tensor(payload: bytes) -> Tensor:

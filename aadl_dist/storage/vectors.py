@@ -24,6 +24,7 @@ class Vector(NamedTuple):
     precision: Literal["exact", "wide", "compact"]
     is_position: bool = False  # it starts as the weights, and not as zeros
     rows: int = 0  # if set, a matrix of that many vectors, saved as name0, name1, ...
+    is_saved: bool = True  # or it is working space, which means nothing between steps
 
 
 class Extras(Protocol):
@@ -50,7 +51,7 @@ class Bucket:
         self.longest_chunk = min(self.size, limit)
         dtypes = {"exact": self.dtype, "wide": wide, "compact": options.history_dtype or wide}
         self._tensors: dict[str, Tensor] = {}
-        for name, (precision, _, rows) in vectors.items():
+        for name, (precision, _, rows, _) in vectors.items():
             shape = (rows, self.size) if rows else (self.size,)
             self._tensors[name] = torch.zeros(shape, dtype=dtypes[precision], device=self.device)
 
@@ -116,6 +117,8 @@ class Vectors:
         slots: Slots = {id(shard.parameter): {} for shard in self.shards}
         for bucket in self.buckets:
             for name, vector in self._vectors.items():
+                if not vector.is_saved:
+                    continue
                 rows = enumerate(bucket[name]) if vector.rows else [("", bucket[name])]
                 for suffix, flat in rows:
                     for shard, view in zip(bucket.shards, bucket.per_shard(flat), strict=True):

@@ -36,6 +36,7 @@ class Sharding:
     # The lines of ranks through this one, and those of them along which it is only copied.
     axes: tuple[Ranks, ...] = ()
     replicated: tuple[Ranks, ...] = ()
+    is_flat: bool = False  # a stretch of many tensors laid end to end
 
     @classmethod
     def across(cls, group: Any) -> "Sharding":

@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class DeepSpeedLayout(Layout):
 
     def shardings(self, tensors: list[Tensor]) -> dict[int, Sharding]:
         masters = set(map(id, self._wrapper.single_partition_of_fp32_groups))
-        across = Sharding.across(self.group)
+        across = replace(Sharding.across(self.group), is_flat=True)
         found = super().shardings(tensors)
         return {key: across if key in masters else other for key, other in found.items()}
 

@@ -1,0 +1,150 @@
+"""The layout changes neither the moves of "quasi_newton" nor what it resumes to."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from layouts import (
+    build,
+    load_with_dcp,
+    problem,
+    save_with_dcp,
+    whole_weights,
+)
+from problems import Run, assert_near, assert_same, network, regression
+from test_deepspeed import EngineRun, three_groups
+from torch import nn
+
+from aadl_dist import averaged_weights, check_replicas
+from aadl_dist.distributed import exchange
+from aadl_dist.methods.bfgs import bounds, first_guess
+from benchmarks.ranks import run_on_ranks
+
+OPTIONS = {"acceleration_type": "quasi_newton", "store_each_nth": None}
+STEPS = 30
+
+
+def observe(run, steps=STEPS, **how):
+    run.train(steps - run.stats.steps, **how)
+    assert run.stats.regime == "descending" and run.stats.jumps >= steps // 3
+    with averaged_weights(run.optimizer):
+        accepted = whole_weights(run)
+    return [whole_weights(run), accepted, torch.tensor(run.stats.jumps)]
+
+
+def as_flat_shards(job):
+    """One process with the diagonal guess."""
+    with (
+        mock.patch.object(exchange, "is_flat", bool),
+        mock.patch.object(first_guess, "is_flat", bool),
+        mock.patch.object(bounds, "is_flat", bool),
+    ):
+        return job()
+
+
+def with_a_scale():
+    """LayerNorm's gain is positive, and so bounded entry by entry."""
+    model = problem()
+    model[1] = nn.Sequential(nn.LayerNorm(8, dtype=torch.float64), nn.Tanh())
+    model[1][0].weight.detach().fill_(0.05)
+    return model
+
+
+# On three ranks the shards are uneven, and those of the last layer are empty.
+@pytest.mark.parametrize(
+    ("size", "layouts", "model"),
+    [
+        (3, ["ddp", "zero", "oss", "fsdp2"], with_a_scale),
+        (4, ["hsdp", "tensor_parallel", "fsdp2_tensor_parallel"], problem),
+    ],
+)
+def test_layouts_equal_one_process(size, layouts, model):
+    def job(_):
+        runs = {layout: build(layout, model(), **OPTIONS) for layout in layouts}
+        observed = {layout: observe(run, with_closure=True) for layout, run in runs.items()}
+        for run in runs.values():
+            check_replicas(run.optimizer)
+        return observed
+
+    first, *others = run_on_ranks(size, job)
+    expected = observe(build(None, model(), **OPTIONS), with_closure=True)
+    assert_near(first, dict.fromkeys(layouts, expected))
+    assert_same(others, [first] * len(others))
+
+
+def test_fsdp1_equals_one_process_with_the_diagonal_guess():
+    layouts = ["fsdp1_full_shard", "fsdp1_hybrid_shard_orig"]
+    found = run_on_ranks(4, lambda _: [observe(build(name, **OPTIONS)) for name in layouts])
+    expected = as_flat_shards(lambda: observe(build(**OPTIONS)))
+    assert_near(found[0], [expected] * len(layouts))
+    assert not torch.allclose(expected[0], observe(build(**OPTIONS))[0], atol=1e-3)
+
+
+def test_deepspeed_equals_one_process_with_the_diagonal_guess():
+    def one_process():
+        data = regression(torch.float32)
+        return observe(Run(network(torch.float32), three_groups, data, **OPTIONS), 14)
+
+    first, *others = run_on_ranks(3, lambda _: observe(EngineRun(2, **OPTIONS), 14))
+    # Its master weights are float32.
+    torch.testing.assert_close(first, as_flat_shards(one_process), rtol=0, atol=1e-3)
+    assert_same(others, [first, first])
+
+
+def test_replicas_stay_equal_when_hosts_round_differently():
+    def job(rank):
+        product = torch.bmm
+        with mock.patch("torch.bmm", lambda *pair: product(*pair) * (1 + rank * 1e-13)):
+            run = build("ddp", **OPTIONS)
+            observed = observe(run)
+        check_replicas(run.optimizer)
+        return observed
+
+    assert_same(*run_on_ranks(2, job))
+
+
+def test_a_loss_that_is_nan_on_one_rank_is_refused_by_all():
+    def job(rank):
+        run = build("zero", **OPTIONS).train(15, with_closure=True)
+        refused = run.stats.skipped.get("refused", 0)
+        run.optimizer.step(lambda: run.closure() * (torch.nan if rank else 1))
+        assert run.stats.skipped["refused"] == refused + 1
+        return observe(run, with_closure=True)
+
+    assert_same(*run_on_ranks(2, job))
+
+
+def save_consolidated(run, folder):
+    run.optimizer.consolidate_state_dict(0)
+    if dist.get_rank() == 0:
+        folder.mkdir()
+        torch.save(run.save(), folder / "checkpoint.pt")
+
+
+def load_consolidated(run, folder):
+    run.load(torch.load(folder / "checkpoint.pt", weights_only=True))
+
+
+def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
+    routes = dict.fromkeys(["ddp", "fsdp2", "fsdp1_full_shard"], (save_with_dcp, load_with_dcp))
+    routes["zero"] = save_consolidated, load_consolidated
+
+    def resumed(_):
+        runs = {layout: build(layout, with_a_scale(), **OPTIONS) for layout in routes}
+        for layout, run in runs.items():
+            routes[layout][1](run, tmp_path / layout)
+        return {layout: observe(run, 21) for layout, run in runs.items()}
+
+    def unbroken(rank):
+        expected = {}
+        for layout, (save, _) in routes.items():
+            run = build(layout, with_a_scale(), **OPTIONS).train(15)
+            save(run, tmp_path / layout)
+            expected[layout] = observe(run, 21)
+        dist.barrier()
+        assert_same(resumed(rank), expected)
+        return expected
+
+    expected = run_on_ranks(2, unbroken)[0]
+    assert_near(run_on_ranks(3, resumed)[0], expected)
