@@ -15,7 +15,7 @@ test: $(VENV)/test.installed
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
-bench: $(VENV)/examples.installed
+bench: $(VENV)/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 notebooks: $(VENV)/test.installed
@@ -28,6 +28,6 @@ $(VENV)/examples.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[examples]"
 	touch $@
 
-$(VENV)/test.installed: $(VENV)/examples.installed
-	$(BIN)/python -m pip install --editable ".[examples,test]"
+$(VENV)/bench.installed $(VENV)/test.installed: $(VENV)/%.installed: $(VENV)/examples.installed
+	$(BIN)/python -m pip install --editable ".[examples,$*]"
 	touch $@

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from aadl_dist import attach
 from aadl_dist.checkpoint import transfer
+from aadl_dist.engine.advice import stats_of
 from aadl_dist.options import Options
 from aadl_dist.report import Stats
 
@@ -36,6 +37,8 @@ def accelerate(
     local_sgd: bool | None = None,
     history_dtype: torch.dtype | None = None,
     save_history: bool = True,
+    outer_lr: float | None = None,
+    outer_momentum: float | None = None,
 ) -> OptimizerT:
     """Add Anderson acceleration to `optimizer`, in place, and return it.
 
@@ -47,10 +50,11 @@ def accelerate(
         optimizer: Any optimizer but LBFGS, sharded or not.
         acceleration_type: "auto" jumps only where that is likely to pay. "anderson" and
             "anderson_normal_equation" always take the textbook step, by QR or by the Gram matrix.
-            "identity" never jumps.
-        relaxation: The textbook step's β. Under "auto" it scales the jump.
+            "quasi_newton" takes every step itself, on a deterministic loss. "outer_nesterov" takes
+            an outer step at each sync. "identity" never jumps, and keeps only the average.
+        relaxation: The textbook step's β. Under "auto" it scales the jump. At most 100.
         wait_iterations: No jump until more steps than this have been taken.
-        history_depth: Iterates kept. The history takes 2 · depth - 1 copies of the local shard.
+        history_depth: Iterates kept, at most 500. Each takes two copies of the local shard.
         store_each_nth: The stride, in steps. None: 10, or 1 / (1 - momentum) if that is more.
         frequency: Steps between attempts to jump. None: every stride.
         reg_acc: The textbook step's Tikhonov weight.
@@ -62,13 +66,15 @@ def accelerate(
             True: as None, and replicas found to train apart switch `local_sgd` on.
         sync_frequency: Ranks exchange summaries, and jump, at every k-th attempt.
         safeguard: Keep a jump only if the loss falls. A callable returns the loss, under
-            no_grad; True uses the closure of `step`. None: no trial, but the textbook types use
-            a closure if there is one. False: no trial and no trust radius.
+            no_grad unless it needs autograd; True uses the closure of `step`. None: no trial, but
+            the textbook types use a closure if there is one. False: no trial and no trust radius.
         model: Lets `averaged_weights`, `check_replicas` and `sync_replicas` cover buffers.
         process_group: The ranks that train this model. None: the optimizer's group, or all.
         local_sgd: Ranks hold copies that train apart, and each sync averages them.
         history_dtype: The dtype of stored differences. None: float32 or wider.
         save_history: False keeps the history out of `state_dict`; it then restarts on resume.
+        outer_lr: The rate of "outer_nesterov". None: 0.7 under local SGD, and otherwise 0.8.
+        outer_momentum: Its momentum. None: 0.9 under local SGD, and otherwise 0.3.
 
     Raises:
         TypeError, ValueError: An option is bad, or the optimizer is unsupported or already
@@ -77,6 +83,7 @@ def accelerate(
     arguments = dict(locals())
     inner, wrappers = attach.unwrap(arguments.pop("optimizer"))
     options = Options(**arguments)
+    options.check_limits()
     if attach.attachment_of(inner) is not None:
         raise ValueError(
             "this optimizer is already accelerated: call remove_acceleration(optimizer) first"
@@ -101,22 +108,27 @@ def remove_acceleration(optimizer: OptimizerT) -> OptimizerT:
 
 
 def reset_history(optimizer: Optimizer) -> None:
-    """Forget the stored iterates and their average. Call it after rewriting the weights."""
-    _attachment(optimizer).cycle.restart()
+    """Forget the stored iterates and their average, as after rewriting the weights.
+
+    One process then behaves as if newly accelerated. Across ranks the schedule stays, so that one
+    of them may call it alone.
+    """
+    _attachment(optimizer).run.reset()
 
 
 def stats(optimizer: Optimizer) -> Stats:
     """This rank's counters; print them for a verdict. It does not communicate."""
-    return _attachment(optimizer).cycle.stats()
+    return stats_of(_attachment(optimizer).run)
 
 
 def averaged_weights(optimizer: Optimizer) -> AbstractContextManager[None]:
     """A block in which the model holds the running average of its stored iterates.
 
     Leaving it restores the weights bitwise, also on an exception, and stepping inside it is an
-    error. Under ZeRO, OSS and DeepSpeed, every rank must enter it.
+    error. Under ZeRO, OSS and DeepSpeed, every rank must enter it. A checkpoint saved inside it
+    has the averaged weights in the model's part, and resumes from the raw ones.
     """
-    return _attachment(optimizer).cycle.averaged_weights()
+    return _attachment(optimizer).run.averaged_weights()
 
 
 def check_replicas(optimizer: Optimizer) -> None:
@@ -125,7 +137,7 @@ def check_replicas(optimizer: Optimizer) -> None:
     Raises:
         RuntimeError: On every rank, naming the first that differs.
     """
-    transfer.check(_attachment(optimizer).cycle)
+    transfer.check(_attachment(optimizer).run)
 
 
 def sync_replicas(optimizer: Optimizer) -> None:
@@ -138,7 +150,7 @@ def sync_replicas(optimizer: Optimizer) -> None:
             copied.
     """
     attachment = _attachment(optimizer)
-    transfer.sync(attachment.cycle, attachment.ledger)
+    transfer.sync(attachment.run, attachment.ledger)
 
 
 def _attachment(optimizer: Optimizer) -> attach.Attachment:

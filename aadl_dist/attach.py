@@ -16,11 +16,17 @@ from aadl_dist.checkpoint.saving import save_everything
 from aadl_dist.distributed.layouts import layout_of
 from aadl_dist.distributed.layouts.base import Update
 from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
-from aadl_dist.engine.cycle import Closure, Cycle, Phase
+from aadl_dist.engine.cycle import Closure, Cycle
+from aadl_dist.engine.run import Phase, Run
 from aadl_dist.options import Options
 
 ATTRIBUTE = "_aadl_dist"
 FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning")
+PYRO_ADVICE = (
+    ". Pyro's wrapper makes one optimizer per parameter. Turn the ELBO into a module with "
+    "Trace_ELBO()(model, guide), and accelerate a torch optimizer of its parameters: see Pyro in "
+    "docs/frameworks.md"
+)
 
 
 class Attachment:
@@ -29,8 +35,9 @@ class Attachment:
     def __init__(self, optimizer: Optimizer, options: Options, wrappers: list[Any]) -> None:
         layout = under_deepspeed(layout_of(optimizer, options.model), [*wrappers, options.model])
         self.ledger = Ledger()
-        self.cycle = Cycle(layout, options, self.ledger.expire_exports)
-        self._hooks = Hooks(self.cycle, self.ledger)
+        self.run = Run(layout, options)
+        self._cycle = Cycle(self.run, self.ledger.expire_exports)
+        self._hooks = Hooks(self.run, self.ledger)
         self._first_parameters: object = None  # the first group's list, which DeepSpeed replaces
         self._earlier_step = vars(optimizer).get("step")
         self._step = _make_step(optimizer, weakref.ref(self), self._earlier_step)
@@ -49,23 +56,23 @@ class Attachment:
 
     @torch.compiler.disable
     def begin_step(self, closure: Closure) -> Update | None:
-        cycle = self.cycle
-        parameters = cycle.layout.groups[0]["params"] if cycle.layout.groups else None
-        if cycle.phase is Phase.STARTING or parameters is not self._first_parameters:
+        run = self.run
+        parameters = run.layout.groups[0]["params"] if run.layout.groups else None
+        if run.phase is Phase.STARTING or parameters is not self._first_parameters:
             self._first_parameters = parameters
-            cycle.notice_deepspeed()
-        if cycle.layout.loads_past_hooks:
+            run.notice_deepspeed()
+        if run.layout.loads_past_hooks:
             self._hooks.take_over()
-        update = cycle.layout.begin_step(lambda: cycle.begin(closure))
+        update = run.layout.begin_step(lambda: self._cycle.begin(closure))
         if update is not None and closure is None:
             update.before(None)
         return update
 
     @torch.compiler.disable
     def end_step(self, update: Update | None, result: Any) -> None:
-        cycle = self.cycle
-        if update is None or not cycle.schedule.steps or cycle.schedule.next_step_stores:
-            self.ledger.note_stepped(cycle.layout.local_optimizer)
+        run = self.run
+        if update is None or not run.schedule.steps or run.schedule.next_step_stores:
+            self.ledger.note_stepped(run.layout.local_optimizer)
         if update is not None:
             update.after(result)
 
@@ -81,8 +88,9 @@ def unwrap(optimizer: Any) -> tuple[Optimizer, list[Any]]:
         wrappers.append(optimizer)
         optimizer = inner
     if not isinstance(optimizer, Optimizer):
+        advice = PYRO_ADVICE if "pyro" in packages else ""
         raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
+            f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}{advice}"
         )
     return optimizer, wrappers
 
@@ -102,7 +110,7 @@ def refresh_cached_step(wrapper: Any) -> None:
 def _make_step(
     optimizer: Optimizer, attachment: Callable[[], Attachment | None], earlier: Any
 ) -> Callable[..., Any]:
-    """A stand-in for the bound method. A real one would tie the history into a reference cycle."""
+    """A stand-in for the bound method. A real one would tie the history into a reference run."""
     reference = weakref.ref(optimizer)
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -162,13 +170,13 @@ def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
     """`Optimizer.__getstate__` drops attributes, so a copy would silently stop accelerating."""
     optimizer = reference()
     attached = vars(optimizer)[ATTRIBUTE]
-    options = attached.cycle.options
+    options = attached.run.options
     obstacles = {
         "a safeguard callable, which would still evaluate the original": callable(
             options.safeguard
         ),
         "a process group": options.process_group is not None
-        or not attached.cycle.layout.can_be_copied,
+        or not attached.run.layout.can_be_copied,
     }
     for obstacle, present in obstacles.items():
         if present:
@@ -178,7 +186,7 @@ def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
             )
     ours = (ATTRIBUTE, "step", "__reduce_ex__")
     state = {key: value for key, value in optimizer.__getstate__().items() if key not in ours}
-    saved = save_everything(attached.cycle, attached.ledger)
+    saved = save_everything(attached.run, attached.ledger)
     return revive, (type(optimizer),), (state, options.as_dict(), saved)
 
 
@@ -195,7 +203,7 @@ def revive(cls: Any) -> Any:
         del vars(optimizer)["__setstate__"]
         optimizer.__setstate__(state)
         attached = Attachment(optimizer, Options(**options), [])
-        load(attached.cycle, attached.ledger, *exported)
+        load(attached.run, attached.ledger, *exported)
 
     vars(optimizer)["__setstate__"] = set_state
     return optimizer

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 LONGEST_MEMORY = 1000
@@ -29,7 +30,15 @@ def memory_of(momentum: float) -> int:
     return round(1 / max(1 - momentum, 1 / LONGEST_MEMORY))
 
 
-def has_zero_rate(group: dict[str, Any]) -> bool:
+def has_zero_rate(group: dict[str, Any], read_device: bool = False) -> bool:
     rate = group.get("lr")
-    # Reading a rate that lives on a GPU would stall every step.
-    return not (isinstance(rate, Tensor) and rate.device.type != "cpu") and bool(rate == 0)
+    # Reading a rate that lives on a GPU would stall every step, so only moves do.
+    is_readable = read_device or not isinstance(rate, Tensor) or rate.device.type == "cpu"
+    return is_readable and bool(rate == 0)
+
+
+def is_dummy_step(optimizer: Optimizer) -> bool:
+    """torch.distributed.checkpoint steps with gradients of 0 to create the optimizer's state."""
+    gradients = [p.grad for p in parameters_of(optimizer) if p.requires_grad]
+    local = (g.to_local() if isinstance(g, DTensor) else g for g in gradients)
+    return bool(gradients) and all(g is not None and not g.any() for g in local)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 HISTORY_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
+LIMITS = {"history_depth": 500, "relaxation": 100, "outer_lr": 100}
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,20 @@ class Options:
     local_sgd: bool | None
     history_dtype: torch.dtype | None
     save_history: bool
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.acceleration_type, str):
             self._normalise("acceleration_type", self.acceleration_type.lower())
         self._check_real("relaxation", allow_zero=False)
         self._check_real("reg_acc", allow_zero=True)
+        if self.outer_lr is not None:
+            self._check_real("outer_lr", allow_zero=False)
+        if self.outer_momentum is not None:
+            self._check_real("outer_momentum", allow_zero=True)
+            if self.outer_momentum >= 1:
+                raise ValueError(self.complaint("outer_momentum", "less than 1"))
         self._check_integer("wait_iterations", 0)
         self._check_integer("history_depth", 3)
         self._check_integer("store_each_nth", 1, optional=True)
@@ -53,6 +62,12 @@ class Options:
         self._check_device("compute_device")
         self._check_objects()
         self._check_cooperation()
+
+    def check_limits(self) -> None:
+        """Only for a new call: a pickle may come from before there were any."""
+        for name, limit in LIMITS.items():
+            if (getattr(self, name) or 0) > limit:
+                raise ValueError(self.complaint(name, f"at most {limit}"))
 
     def as_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -38,44 +38,33 @@ class Stats:
     history_bytes: int
     syncs: int
     bytes_exchanged: int
+    last_jump_step: int = 0
+    last_jump_length: float = 0.0
+    advice: str = ""
+
+    def as_metrics(self) -> dict[str, float]:
+        """Flat numbers for any logger. The keys are the same at every step."""
+        numbers = {name: n for name, n in vars(self).items() if isinstance(n, int | float)}
+        return numbers | {f"skipped_{cause}": n for cause, n in self.skipped.items()}
 
     def __str__(self) -> str:
         averages = f", {self.averages} moving averages" if self.averages else ""
         lines = [
             f"aadl_dist: {self.jumps} jumps{averages} in {self.steps} steps (stride {self.stride})",
-            f"  regime: {self.regime}. {self._verdict()}",
+            f"  now: {self.regime}. {REGIMES.get(self.regime, '')}",
         ]
-        if skips := [
-            f"{n} {cause} ({SKIP_CAUSES.get(cause, cause)})"
-            for cause, n in self.skipped.items()
-            if n
-        ]:
-            lines.append(f"  skipped: {', '.join(skips)}")
-        lines.append(
-            f"  history: {_size(self.history_bytes)}; "
-            f"{self.syncs} syncs exchanged {_size(self.bytes_exchanged)}"
+        skips = (
+            (cause, n, SKIP_CAUSES.get(cause, cause)) for cause, n in self.skipped.items() if n
         )
-        return "\n".join(lines)
-
-    def _verdict(self) -> str:
-        if not self.steps:
-            return (
-                "This optimizer has not stepped. If training has begun, a framework has replaced "
-                "it: accelerate the one that it made."
-            )
-        if (
-            self.regime == "smooth"
-            and self.skipped["rejected"] + self.skipped["no_loss"] > self.jumps
-        ):
-            return "Strides agree, but most jumps fail the loss trial."
-        if self.regime == "smooth" and not self.jumps:
-            return "Strides agree, but no jump has been made yet."
-        if self.regime == "noisy" and self.jumps > self.skipped["noisy"] == 0:
-            return "Strides disagree, and forced jumps are likely to hurt. Try 'auto'."
-        return REGIMES.get(self.regime, "")
+        if described := ", ".join(f"{n} {cause} ({meaning})" for cause, n, meaning in skips):
+            lines.append(f"  skipped: {described}")
+        lines.append(f"  history: {size_as_text(self.history_bytes)}")
+        if self.bytes_exchanged:
+            lines[-1] += f"; {self.syncs} syncs exchanged {size_as_text(self.bytes_exchanged)}"
+        return "\n".join([*lines, f"  advice: {self.advice}"] if self.advice else lines)
 
 
-def _size(count: float) -> str:
+def size_as_text(count: float) -> str:
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from aadl_dist import accelerate, stats
+from aadl_dist.methods import METHODS
 
 # They divide evenly among 1, 2, 3, 4, 5 and 8 ranks.
 SAMPLES = 120
@@ -44,7 +45,8 @@ class Run:
         if options.pop("with_model", False):
             options["model"] = self.model
         if not plain:
-            accelerate(self.optimizer, **{"store_each_nth": 2, **options})
+            stride = METHODS.get(options.get("acceleration_type"), METHODS["auto"]).stride or 2
+            accelerate(self.optimizer, **{"store_each_nth": stride, **options})
 
     def loss(self):
         return (self.model(self.data[0]) - self.data[1]).abs().square().mean()

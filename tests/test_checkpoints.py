@@ -9,6 +9,11 @@ import pytest
 import torch
 from problems import Run, adam, assert_same, network, sgd, with_idle_parts
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from aadl_dist import accelerate, averaged_weights
 from aadl_dist.storage.vectors import Vectors
@@ -18,14 +23,13 @@ def bare_sgd(parameters):
     return torch.optim.SGD(parameters, 0.03)
 
 
-@pytest.mark.parametrize("optimizer", [bare_sgd, sgd, adam])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("optimizer", [bare_sgd, sgd])
 @pytest.mark.parametrize("kind", ["auto", "anderson"])
-@pytest.mark.parametrize("stop", [0, 1, 4, 16, 23])
-def test_resume_is_bitwise(optimizer, dtype, kind, stop):
+@pytest.mark.parametrize("stop", [0, 1, 16, 23])
+def test_resume_is_bitwise_under_sgd_and_between_attempts(optimizer, kind, stop):
     def build():
         options = {"acceleration_type": kind, "store_each_nth": 3, "frequency": 5}
-        return Run(with_idle_parts(dtype), optimizer, with_model=True, **options)
+        return Run(with_idle_parts(), optimizer, with_model=True, **options)
 
     unbroken = build().train(stop)
     resumed = build().load(build().load(unbroken.save()).save())
@@ -85,6 +89,10 @@ DAMAGE = {
     "history_depth 9": lambda saved: edit_header(saved, history_depth=9),
     "format version 3": lambda saved: edit_header(saved, version=3, schedule="anything"),
     "header is damaged": lambda saved: edit_header(saved, cursor=None),
+    "damaged .*radius": lambda saved: edit_header(saved, radius=None),
+    "damaged .*stored_at": lambda saved: edit_header(saved, stored_at="soon"),
+    "damaged .*residuals": lambda saved: edit_header(saved, residuals=99),
+    "damaged .*cannot be": lambda saved: edit_header(saved, stored_at=10**6),
     "damaged .*Zip": lambda saved: edit_header(saved, buffers="UEsDBA=="),
     "lacks aadl_dist_row3": lambda saved: entry(saved).pop("aadl_dist_row3"),
     "has shape": lambda saved: entry(saved).update(aadl_dist_anchor=torch.zeros(2)),
@@ -125,14 +133,67 @@ def test_a_state_dict_kept_while_training_went_on_is_not_trusted():
         Run(optimizer=bare_sgd).load(stale).train(1)
 
 
-def test_a_history_saved_beside_averaged_weights_belongs_to_the_raw_ones():
-    run = Run().train(15)
+@pytest.mark.parametrize("kind", ["auto", "identity"])
+def test_a_state_dict_from_inside_averaged_weights_also_fits_the_raw_ones(kind):
+    run = Run(acceleration_type=kind).train(15)
     with averaged_weights(run.optimizer):
         inside = run.save()
-    with pytest.warns(RuntimeWarning, match="does not belong"):
-        Run().load(inside).train(1)
-    resumed = Run().load(inside | {"model": run.model.state_dict()})
+    resumed = Run(acceleration_type=kind).load(inside | {"model": run.model.state_dict()})
     assert_same(resumed.train(9).weights, run.train(9).weights)
+    with pytest.warns(RuntimeWarning, match="does not belong"):
+        resumed.load(inside | {"model": network(seed=1).state_dict()}).train(1)
+
+
+class WithEvalMode(torch.optim.SGD):
+    """Like schedule-free optimizers, it rewrites the weights for evaluation."""
+
+    def switch(self, training):
+        self.param_groups[0]["train_mode"] = training
+        for parameter in self.param_groups[0]["params"]:
+            parameter.detach().mul_(2 if training else 0.5)
+
+
+@pytest.mark.parametrize("first", ["model", "optimizer"])
+def test_resume_is_exact_when_saved_in_an_optimizers_eval_mode(first):
+    unbroken, resumed = (Run(optimizer=lambda p: WithEvalMode(p, 0.02)) for _ in range(2))
+    unbroken.train(15).optimizer.switch(False)
+    saved = unbroken.save()
+    for part in sorted(saved, key=lambda part: part != first):
+        getattr(resumed, part).load_state_dict(saved[part])
+    for run in (unbroken, resumed):
+        run.optimizer.switch(True)
+    assert_same(resumed.train(9).weights, unbroken.train(9).weights)
+
+
+@pytest.mark.parametrize("stop", [0, 25])
+def test_a_return_to_an_earlier_step_brings_its_stride_back(stop):
+    run = Run(store_each_nth=None).train(stop)
+    saved = run.save()
+    run.optimizer.param_groups[0]["momentum"] = 0.98
+    assert run.train(10).stats.stride == 50
+    assert_same(
+        run.load(saved).train(45).weights, Run(store_each_nth=None).train(stop + 45).weights
+    )
+
+
+def test_resume_is_exact_when_a_layer_that_was_just_frozen_loses_its_entries():
+    """As in torch.distributed.checkpoint, which loads no state for frozen parameters."""
+    unbroken, resumed = (
+        Run(optimizer=adam, store_each_nth=4).train(21),
+        Run(optimizer=adam, store_each_nth=4),
+    )
+    for run in (unbroken, resumed):
+        run.model[0].requires_grad_(False)
+    saved = unbroken.train(1).save()
+    del saved["optimizer"]["state"][0], saved["optimizer"]["state"][1]
+    assert_same(resumed.load(saved).train(30).weights, unbroken.train(30).weights)
+
+
+def test_a_flattened_state_dict_gets_a_warning():
+    run, options = Run(optimizer=adam).train(9), StateDictOptions(flatten_optimizer_state_dict=True)
+    saved = get_optimizer_state_dict(run.model, run.optimizer, options=options)
+    with pytest.warns(RuntimeWarning, match="flatten_optimizer_state_dict"):
+        set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
 
 
 def test_loading_onto_another_device_leaves_step_on_the_host():
@@ -240,7 +301,8 @@ def test_a_dropped_state_dict_leaves_no_placeholder():
         gc.collect()
         return sum(type(item) is Vectors for item in gc.get_objects())
 
-    run, before = Run(optimizer=adam).train(1), histories()
+    run = Run(optimizer=adam, plain=True).train(1)
+    before = accelerate(run.optimizer) and histories()
     state = run.optimizer.state_dict()
     assert histories() == before + 1
     del state

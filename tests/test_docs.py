@@ -48,7 +48,7 @@ def test_snippet(name, ranks, tmp_path, capfd):
     output = capfd.readouterr().out
     assert len(jumps_reported(output)) == ranks
     assert min(jumps_reported(output)) > 0
-    assert ("exchanged 0 B" in output) == (ranks == 1)
+    assert ("syncs exchanged" in output) == (ranks > 1)
 
 
 def test_the_demo_needs_a_third_of_the_steps(tmp_path):

@@ -107,7 +107,7 @@ def test_an_overflow_step_moves_nothing(fused):
         scaler.step(run.optimizer)
         scaler.update()
         assert torch.equal(run.weights, weights) == overflow
-        assert not overflow or run.stats.syncs == before.syncs
+        assert not overflow or run.stats.skipped == before.skipped
     assert run.stats.jumps > 10
 
 
@@ -200,7 +200,7 @@ def test_copying_with_a_safeguard_callable_is_refused():
 def test_dropping_the_optimizer_frees_the_history_without_the_collector():
     run = Run(optimizer=sgd).train(20)
     with averaged_weights(run.optimizer):
-        ring = weakref.ref(run.optimizer._aadl_dist.cycle.memory.vectors.buckets[0]["row"])
+        ring = weakref.ref(run.optimizer._aadl_dist.run.memory.vectors.buckets[0]["row"])
     assert ring() is not None
     del run.optimizer
     assert ring() is None

@@ -34,6 +34,7 @@ import aadl_dist as AADL
         ("local_sgd", "on", TypeError),
         ("history_dtype", torch.int8, ValueError),
         ("save_history", None, TypeError),
+        ("outer_lr", 0.7, ValueError),
     ],
 )
 def test_a_bad_option_is_named_and_changes_nothing(name, value, error):

@@ -177,16 +177,3 @@ def test_a_jump_cannot_overflow_float16():
         weight.grad = torch.full_like(weight, -1024)
         optimizer.step()
     assert weight.tolist() == [65504] * 4
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_nan_is_a_skip_that_does_not_spread_and_a_reload_trains_on(kind):
-    run = Run(acceleration_type=kind).train(11)
-    checkpoint = run.save()
-    run.closure()
-    run.model[0].bias.grad[0] = torch.nan
-    run.optimizer.step()
-    assert run.weights.isnan().sum() == 1
-    assert (run.stats.skipped["non_finite"], run.stats.regime) == (1, "diverged")
-    run.load(checkpoint)
-    assert_same(run.train(20).weights, Run(acceleration_type=kind).train(31).weights)

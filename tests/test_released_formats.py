@@ -57,9 +57,23 @@ def test_a_distributed_checkpoint_of_2_ranks(layout, ranks):
 
 
 def test_an_identity_run_at_its_second_stored_iterate():
-    def job(_):
-        run = build("ddp", acceleration_type="identity", store_each_nth=3, history_depth=3)
-        load_with_dcp(run, FIXTURES / "format1_identity")
-        return results(run)
+    """Its average was not yet in its own slot, and a type that keeps no other reads no other."""
 
-    assert_near(run_on_ranks(1, job)[0], RECORDED["identity"])
+    def job(_):
+        options = {"acceleration_type": "identity", "store_each_nth": 3, "history_depth": 3}
+        whole, light = build("ddp", average=True, **options), build("ddp", **options)
+        load_with_dcp(whole, FIXTURES / "format1_identity")
+        with pytest.warns(RuntimeWarning, match="only the average was read"):
+            load_with_dcp(light, FIXTURES / "format1_identity")
+        return results(whole), results(light)
+
+    (whole, light), expected = run_on_ranks(1, job)[0], RECORDED["identity"]
+    assert_near(whole, expected)
+    assert_near(light, expected | {"averaged": expected["weights"]})
+
+
+def test_identity_takes_the_average_from_a_whole_history():
+    saved = torch.load(FIXTURES / "format1.pt", weights_only=True)
+    run = Run(with_idle_parts(), adam, with_model=True, acceleration_type="identity").load(saved)
+    with averaged_weights(run.optimizer):
+        assert_near(run.model.state_dict(), saved["averaged"])

@@ -146,3 +146,16 @@ def test_a_rejected_trial_restores_sparse_gradients_that_are_zeroed_in_place():
     tried, plain = train(acceleration_type="anderson"), train(plain=True)
     assert tried.stats.skipped["rejected"] == 1
     assert_same(tried.model.weight.grad.to_dense(), plain.model.weight.grad.to_dense())
+
+
+@pytest.mark.parametrize("calls_backward", [False, True])
+def test_a_safeguard_may_need_autograd(calls_backward):
+    def safeguard():
+        if calls_backward:
+            return run.closure()
+        loss = run.loss()
+        return loss + 0 * torch.autograd.grad(loss, run.model[0].bias)[0].sum()
+
+    run = stochastic(safeguard=safeguard)
+    assert run.train(20).stats.jumps
+    assert_same(everything(run), everything(stochastic(safeguard="loss").train(20)))

@@ -12,8 +12,14 @@ VERSION = 2
 HEADER = "aadl_dist"  # one string, which is one leaf for torch.distributed.checkpoint
 PREFIX = "aadl_dist_"
 CHECKSUMS = PREFIX + "marks"
+SHOWN = PREFIX + "shown"  # beside raw weights, what they displaced. It may be absent
 
 Entry = dict[str, Any]
+
+
+def _counts(value: Any) -> bool:
+    return isinstance(value, dict) and all(map(count, value.values()))
+
 
 COUNTERS: Schema = {
     "schedule": {
@@ -24,14 +30,20 @@ COUNTERS: Schema = {
         "steps": count,
         "syncs": count,
         "regime": text,
-        "outcomes": lambda value: isinstance(value, dict) and all(map(count, value.values())),
+        "outcomes": _counts,
+        "regimes": _counts,
+        "last_jump_step": count,
+        **dict.fromkeys(("last_jump_length", "last_distance", "greatest_distance"), magnitude),
     },
     "replicas": {"began_equal": flag, "found_apart": flag, "bytes_exchanged": count},
 }
 HISTORY: Schema = {
     "history_depth": count,
     "complete": flag,
-    "average": {"count": count, "buffers": text},
+    "average": {"count": count, "reach": magnitude, "buffers": text},
+    "trainable": text,
+    # Set if it was saved inside `averaged_weights`, whose vector then holds the raw weights.
+    "raw": lambda value: value is None or text(value),  # the raw statistics
     "saved_as": text,
     "method": lambda value: isinstance(value, dict),  # the method has a schema of its own
 }
@@ -44,7 +56,11 @@ class UnusableHistory(Exception):
 def validate(header: Entry) -> tuple[Entry, Entry | None]:
     """The counters, and the history's part if there is one."""
     history = header["history"]
-    return conform(header, COUNTERS, {}), None if history is None else conform(history, HISTORY, {})
+    counters = conform(header, COUNTERS, {})
+    schedule = counters["schedule"]
+    if not schedule["stored"] <= schedule["stored_at"] <= schedule["steps"]:
+        raise ValueError(f"the schedule {schedule} cannot be")
+    return counters, None if history is None else conform(history, HISTORY, {})
 
 
 def ours(entry: Any) -> Entry:

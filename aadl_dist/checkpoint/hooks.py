@@ -1,5 +1,6 @@
 """Putting our keys into an optimizer's state dict, and lifting them out again."""
 
+import warnings
 from typing import Any
 
 from torch.optim import Optimizer
@@ -8,16 +9,21 @@ from aadl_dist.checkpoint.format import HEADER, Entry, ours, theirs
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.loading import load
 from aadl_dist.checkpoint.saving import save_entries, save_header
-from aadl_dist.engine.cycle import Cycle
+from aadl_dist.engine.run import Run
 from aadl_dist.optimizers import parameters_of
+
+NO_HEADER_WARNING = (
+    "aadl_dist: the history and the average restart, because the state dict arrived without them. "
+    "Either it is a plain optimizer's, or flatten_optimizer_state_dict=True has dropped them."
+)
 
 
 class Hooks:
-    def __init__(self, cycle: Cycle, ledger: Ledger) -> None:
-        self._cycle, self._ledger = cycle, ledger
+    def __init__(self, run: Run, ledger: Ledger) -> None:
+        self._run, self._ledger = run, ledger
         self._taken: tuple[str | None, list[Entry]] = (None, [])
         self.take_over()
-        whole, owner = cycle.layout.global_optimizer, cycle.layout.local_optimizer
+        whole, owner = run.layout.global_optimizer, run.layout.local_optimizer
         self._handles = [
             owner.register_state_dict_post_hook(self._add_entries),
             whole.register_state_dict_post_hook(self._add_header),
@@ -28,13 +34,13 @@ class Hooks:
     def take_over(self) -> None:
         """Load a checkpoint that bypassed us, as one loaded before `accelerate` does."""
         groups, owner = (
-            self._cycle.layout.global_optimizer.param_groups,
-            self._cycle.layout.local_optimizer,
+            self._run.layout.global_optimizer.param_groups,
+            self._run.layout.local_optimizer,
         )
         if groups and HEADER in groups[0]:
             taken = groups[0][HEADER], [ours(owner.state.get(p)) for p in parameters_of(owner)]
             self._purge()
-            load(self._cycle, self._ledger, *taken)
+            self._load(*taken)
 
     def remove(self) -> None:
         while self._handles:
@@ -43,7 +49,7 @@ class Hooks:
 
     def _add_entries(self, _: Optimizer, state_dict: Entry) -> None:
         state = state_dict["state"]
-        entries = save_entries(self._cycle, self._ledger, self._cycle.options.save_history)
+        entries = save_entries(self._run, self._ledger, self._run.options.save_history)
         for key, entry in zip(_keys(state_dict), entries, strict=True):
             if entry:
                 # A new dict, because the one in `state` is the optimizer's live one.
@@ -51,7 +57,7 @@ class Hooks:
 
     def _add_header(self, _: Optimizer, state_dict: Entry) -> None:
         if groups := state_dict["param_groups"]:
-            header = save_header(self._cycle, self._ledger, self._cycle.options.save_history)
+            header = save_header(self._run, self._ledger, self._run.options.save_history)
             groups[0] = {**groups[0], HEADER: header}
 
     def _take(self, whole: Optimizer, state_dict: Entry) -> Entry:
@@ -60,24 +66,37 @@ class Hooks:
         keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
         entries = [
             ours(state.get(keys.get(id(p))))
-            for p in parameters_of(self._cycle.layout.local_optimizer)
+            for p in parameters_of(self._run.layout.local_optimizer)
         ]
         # Otherwise torch refuses the checkpoint, and `_finish_load` never comes to release it.
         if [len(g["params"]) for g in groups] == [len(g["params"]) for g in whole.param_groups]:
             self._taken = (groups[0].get(HEADER) if groups else None, entries)
+        # Names for keys, and no header: that is what torch rebuilds from a flattened state dict.
+        if (
+            groups
+            and HEADER not in groups[0]
+            and any(isinstance(key, str) for key in keys.values())
+        ):
+            warnings.warn(NO_HEADER_WARNING, RuntimeWarning, stacklevel=2)
         stripped = {key: theirs(entry) if ours(entry) else entry for key, entry in state.items()}
         return {**state_dict, "state": stripped, "param_groups": [theirs(g) for g in groups]}
 
     def _finish_load(self, _: Optimizer) -> None:
         taken, self._taken = self._taken, (None, [])
         self._purge()
-        self._cycle.layout.note_load()
-        self._cycle.notice_deepspeed()
-        load(self._cycle, self._ledger, *taken)
+        self._run.layout.note_load()
+        self._run.notice_deepspeed()
+        self._load(*taken)
+
+    def _load(self, header: str | None, entries: list[Entry]) -> None:
+        load(self._run, self._ledger, header, entries)
+        # DeepSpeed fills its master weights only after the optimizer's state.
+        if not self._run.layout.has_master_weights:
+            self._run.put_raw_back()
 
     def _purge(self) -> None:
         """Remove our keys from the live state, where a plain or ZeRO load has copied them."""
-        for optimizer in (self._cycle.layout.global_optimizer, self._cycle.layout.local_optimizer):
+        for optimizer in (self._run.layout.global_optimizer, self._run.layout.local_optimizer):
             for entry in (*optimizer.param_groups, *optimizer.state.values()):
                 for key in ours(entry):
                     del entry[key]

@@ -1,54 +1,75 @@
-"""From a live cycle to a header and one entry per parameter."""
+"""From a live run to a header and one entry per parameter."""
 
 import json
+import warnings
 
 import torch
 from torch import Tensor
 
-from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, VERSION, Entry
+from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, SHOWN, VERSION, Entry
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.distributed.layouts.fsdp import is_flattened
-from aadl_dist.engine.cycle import Cycle
+from aadl_dist.engine.buffers import as_text
+from aadl_dist.engine.memory import HistoryTooLarge
+from aadl_dist.engine.run import Run
+from aadl_dist.engine.swapping import Raw
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.checksums import element_checksums
 from aadl_dist.storage.shards import real_view, shaped_like, with_own_storage
 
+NO_RAW_WARNING = (
+    "aadl_dist: this state dict was taken inside averaged_weights without the history "
+    "(save_history=False, or parameters were just added), so it lacks the raw weights. A run "
+    "resumed from it goes on from the averaged ones."
+)
 
-def save_header(cycle: Cycle, ledger: Ledger, with_history: bool) -> str:
-    history = None
-    vectors = cycle.memory.vectors_to_save(cycle.layout) if with_history else None
-    if vectors and cycle.has_history:
-        left_out = ledger.left_out(cycle.layout.local_optimizer, cycle.tally.steps > 0)
-        just_loaded = cycle.memory.expected_checksums is not None
+
+def save_header(run: Run, ledger: Ledger, with_history: bool) -> str:
+    history, raw = None, _raw(run)
+    vectors = run.memory.usable_vectors(run.layout) if with_history else None
+    if vectors and run.has_history:
+        left_out = ledger.left_out(run.layout.local_optimizer, run.tally.steps > 0)
         history = {
-            "history_depth": cycle.options.history_depth,
-            "complete": just_loaded or not vectors.have_moved(left_out),
-            "average": cycle.average.save(),
-            "saved_as": cycle.method.saved_as,
-            "method": cycle.method.save(),
+            "history_depth": run.options.history_depth,
+            "complete": run.resumption is not None or not vectors.have_moved(left_out),
+            "average": run.average.save(),
+            "trainable": run.memory.trainable,
+            "raw": None if raw is None else as_text(raw.statistics),
+            "saved_as": run.method.saved_as,
+            "method": run.method.save(),
         }
-    return json.dumps({"version": VERSION, **cycle.save(), "history": history})
+    elif run.raw is not None:
+        warnings.warn(NO_RAW_WARNING, RuntimeWarning, stacklevel=2)
+    return json.dumps({"version": VERSION, **run.save(), "history": history})
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def save_entries(cycle: Cycle, ledger: Ledger, with_history: bool) -> list[Entry]:
+def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
     """For each parameter that this rank steps, in order: views of its vectors."""
-    parameters = list(parameters_of(cycle.layout.local_optimizer))
-    left_out = ledger.left_out(cycle.layout.local_optimizer, cycle.tally.steps > 0)
+    parameters = list(parameters_of(run.layout.local_optimizer))
+    left_out = ledger.left_out(run.layout.local_optimizer, run.tally.steps > 0)
     if not with_history or left_out.issuperset(map(id, parameters)):
         return [{} for _ in parameters]
-    vectors = cycle.memory.vectors_to_save(cycle.layout)
+    vectors, raw = run.memory.usable_vectors(run.layout), _raw(run)
     if vectors is None:
         # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
-        vectors = cycle.memory.allocate(cycle.layout.expose_shards())
+        try:
+            vectors, raw = run.memory.allocate(run.layout.expose_shards()), None
+        except HistoryTooLarge:
+            return [{} for _ in parameters]
         # A partial load leaves these values to parameters that never moved, and so were not saved.
         vectors.fill_missing()
-    slots, extras = vectors.slots(), vectors.extra_slots()
+    slots, extras, shown = vectors.slots(), vectors.extra_slots(), PREFIX + run.method.shown
 
     def entry(parameter: Tensor) -> Entry:
         tensors = {PREFIX + name: view for name, view in slots[id(parameter)].items()}
-        tensors[CHECKSUMS] = _checksums(cycle, parameter)
+        tensors[CHECKSUMS] = _checksums(run, parameter, raw is not None)
+        if raw is not None and id(parameter) in raw.weights:
+            # The model's file has the averaged ones. The average alone stays one copy.
+            if run.method.needs and run.resumption is None:
+                tensors[SHOWN] = tensors[shown]
+            tensors[shown] = raw.weights[id(parameter)].to(tensors[shown]).contiguous()
         if is_flattened(parameter):
             # FSDP1 gathers a parameter's state in one buffer, of one dtype.
             tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
@@ -60,14 +81,23 @@ def save_entries(cycle: Cycle, ledger: Ledger, with_history: bool) -> list[Entry
     return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
 
 
-def save_everything(cycle: Cycle, ledger: Ledger) -> tuple[str, list[Entry]]:
+def save_everything(run: Run, ledger: Ledger) -> tuple[str, list[Entry]]:
     """Whatever `save_history` says: for copies and for replicas."""
-    exists = cycle.memory.vectors_to_save(cycle.layout) is not None
-    return save_header(cycle, ledger, exists), save_entries(cycle, ledger, exists)
+    exists = run.memory.usable_vectors(run.layout) is not None
+    return save_header(run, ledger, exists), save_entries(run, ledger, exists)
 
 
-def _checksums(cycle: Cycle, parameter: Tensor) -> Tensor:
-    loaded = (cycle.memory.expected_checksums or {}).get(id(parameter))
-    if loaded is not None:
-        return loaded.to(parameter.device, copy=True)
-    return element_checksums(cycle.average.raw_weights.get(id(parameter), real_view(parameter)))
+def _raw(run: Run) -> Raw | None:
+    """The raw weights if the model does not hold them: in the block, or not yet after a load."""
+    if run.resumption is None or run.resumption.holds_raw(run.layout):
+        return run.raw
+    return run.resumption.raw
+
+
+def _checksums(run: Run, parameter: Tensor, has_raw: bool) -> Tensor:
+    """Of the weights that the model's file will hold."""
+    resumption = run.resumption
+    unverified = resumption is not None and (resumption.raw is None or has_raw)
+    if resumption is not None and unverified and id(parameter) in resumption.checksums:
+        return resumption.checksums[id(parameter)].to(parameter.device, copy=True)
+    return element_checksums(real_view(parameter))

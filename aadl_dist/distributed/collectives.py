@@ -1,6 +1,8 @@
-"""The only caller of torch.distributed's collectives."""
+"""Talking to the other ranks, without ever pairing with a collective that is not ours."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,26 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+OCCASIONS = ("the handshake", "step", "averaged_weights", "check_replicas", "sync_replicas", "load")
+# Every meeting opens with a message of this many numbers, since unequal sizes abort the process.
+ROLL_CALL_SIZE = 160
+# Ours must fire first: the other ranks' own timeout ends the job without a word of the cause.
+TIMEOUT_SHARE = 0.9
+LIKELY_CAUSES = (
+    "Likely causes: one rank skipped a step, ran out of data under Join([ddp]), failed, or was "
+    "alone in loading a checkpoint, removing the acceleration or entering averaged_weights. If "
+    "only some ranks step this optimizer, pass distributed=False, or their group as process_group."
+)
+
+_private_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
 
 class Collectives:
     """The ranks of one process group. Without a group, one rank that talks to nobody.
 
-    Ranks are named by their global number. `bytes_exchanged` counts the size of each result.
+    Numbers travel on a private group. Weights travel on the user's, but only after a roll call has
+    shown that every rank is here. Ranks are named by their global number, and `bytes_exchanged`
+    counts the size of each result.
     """
 
     def __init__(self, group: Any = None, weights_device: torch.device | None = None) -> None:
@@ -21,43 +38,34 @@ class Collectives:
         self.bytes_exchanged = 0
         self.ranks = (0,) if group is None else tuple(dist.get_process_group_ranks(group))
         self.rank = 0 if group is None else dist.get_rank()
-        self._device_types = ["cpu"]
-        self._device = torch.device("cpu")
-        if group is None:
-            return
-        pairs = dist.get_backend_config(group).split(",")
-        self._device_types = [pair.split(":")[0] for pair in pairs]
-        if "cpu" not in self._device_types:
-            if weights_device is None or weights_device.type not in self._device_types:
-                weights_device = torch.device(self._device_types[0])
-            self._device = group.bound_device_id or weights_device
+        self.alone, self.is_first = len(self.ranks) == 1, self.rank == self.ranks[0]
+        self._weights_device = weights_device
+        self.announce("the handshake")
 
-    @property
-    def alone(self) -> bool:
-        return len(self.ranks) == 1
-
-    @property
-    def is_first(self) -> bool:
-        return self.rank == self.ranks[0]
+    def announce(self, occasion: str, step: int = 0) -> None:
+        """The next gather also checks that all ranks are at this point."""
+        self._point, self._all_here = (OCCASIONS.index(occasion), step), False
 
     def all_gather(self, numbers: ArrayLike) -> NDArray[np.float64]:
         """One row per rank. Every rank must pass equally many numbers."""
         row = np.asarray(numbers, dtype=np.float64)
-        return (
-            row[None] if self.alone else self._all_gather(torch.from_numpy(row)).numpy(force=True)
-        )
+        if self.alone:
+            return row[None]
+        if not self._all_here and (rows := self._call_roll(row.ravel())) is not None:
+            return rows.reshape(len(rows), *row.shape)
+        return self._all_gather(torch.from_numpy(row)).numpy()
 
     def all_gather_bytes(self, payload: bytes) -> list[bytes]:
         if self.alone:
             return [payload]
         sizes = self.all_gather([len(payload)])[:, 0].astype(int)
-        rows = self._all_gather(_as_tensor(payload.ljust(sizes.max()))).numpy(force=True)
+        rows = self._all_gather(_as_tensor(payload.ljust(sizes.max()))).numpy()
         return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
     def from_first(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
         if self.alone:
             return numbers
-        return self._broadcast(torch.from_numpy(numbers), self.ranks).numpy(force=True)
+        return self._broadcast(torch.from_numpy(numbers), self.ranks).numpy()
 
     def bytes_from_first(self, payload: bytes, ranks: Sequence[int]) -> bytes:
         """The payload of `ranks[0]`. Only `ranks` take part."""
@@ -65,44 +73,108 @@ class Collectives:
             return payload
         size = int(self._broadcast(torch.tensor([len(payload)], device="cpu"), ranks))
         content = _as_tensor(payload if self.rank == ranks[0] else bytes(size))
-        return self._broadcast(content, ranks).numpy(force=True).tobytes()
+        return self._broadcast(content, ranks).numpy().tobytes()
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean over all ranks, in float32 or wider, bitwise the same on each."""
-        device = values.device if values.device.type in self._device_types else self._device
         dtype = torch.promote_types(values.dtype, torch.float32)
-        total = values.to(device, dtype, copy=True).contiguous()
-        dist.all_reduce(total, group=self.group)
+        total = values.to(self._carrier(values.device), dtype, copy=True).contiguous()
+        with self._explained():
+            dist.all_reduce(total, group=self.group)
         self.bytes_exchanged += total.nbytes
         return total.div_(len(self.ranks)).to(values.device)
 
     def total(self, row: Tensor) -> Tensor:
-        """The sum of the ranks' rows, without waiting for a device."""
-        return row if self.alone else self._all_gather(row).sum(0).to(row.device)
+        """The sum of the ranks' rows, without waiting for a device. After a gather."""
+        if self.alone:
+            return row
+        return self._all_gather(row.to(self._carrier(row.device)), self.group).sum(0).to(row.device)
 
     def copy_first(self, values: Tensor, ranks: Sequence[int]) -> None:
-        """Overwrite a contiguous tensor with that of `ranks[0]`. Only `ranks` take part."""
-        values.copy_(self._broadcast(values, ranks))
+        """Overwrite a contiguous tensor with that of `ranks[0]`, among `ranks`. After a gather."""
+        values.copy_(self._broadcast(values.to(self._carrier(values.device)), ranks, self.group))
 
-    def _all_gather(self, row: Tensor) -> Tensor:
-        row = row.to(self._device)
+    def _carrier(self, device: torch.device) -> torch.device:
+        """The nearest device whose tensors the user's group can send."""
+        types = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
+        choices = (device, self.group.bound_device_id, self._weights_device)
+        return next((d for d in choices if d and d.type in types), torch.device(types[0]))
+
+    def _call_roll(self, row: NDArray[np.float64]) -> NDArray[np.float64] | None:
+        """The ranks' rows, if they were short enough to go along."""
+        mine, fits = np.zeros(ROLL_CALL_SIZE), len(row) + 3 <= ROLL_CALL_SIZE
+        mine[:3] = *self._point, len(row)
+        if fits:
+            mine[3 : 3 + len(row)] = row
+        rows = self._all_gather(torch.from_numpy(mine)).numpy()
+        if len(strays := np.flatnonzero((rows[:, :3] != mine[:3]).any(1))):
+            raise RuntimeError(
+                f"aadl_dist: the ranks are out of step. Rank {self.rank} is at {_place(mine)}, but "
+                f"rank {self.ranks[strays[0]]} is at {_place(rows[strays[0]])}. {LIKELY_CAUSES}"
+            )
+        self._all_here = True
+        return rows[:, 3 : 3 + len(row)] if fits else None
+
+    def _all_gather(self, row: Tensor, group: Any = None) -> Tensor:
         rows = [torch.empty_like(row) for _ in self.ranks]
-        dist.all_gather(rows, row, group=self.group)
+        with self._explained():
+            dist.all_gather(rows, row, group=group or _private_group(self.group))
         self.bytes_exchanged += row.nbytes * len(rows)
         return torch.stack(rows)
 
-    def _broadcast(self, values: Tensor, ranks: Sequence[int]) -> Tensor:
-        values = values.to(self._device)
-        if len(ranks) == len(self.ranks):
-            dist.broadcast(values, ranks[0], group=self.group)
-        elif self.rank == ranks[0]:
-            # Point to point, because making a sub-group would need every rank of the world.
-            for rank in ranks[1:]:
-                dist.send(values, rank, group=self.group)
-        else:
-            dist.recv(values, ranks[0], group=self.group)
+    def _broadcast(self, values: Tensor, ranks: Sequence[int], group: Any = None) -> Tensor:
+        first, *others = map(self.ranks.index, ranks)
+        with self._explained():
+            group = group or _private_group(self.group)
+            if len(ranks) == len(self.ranks):
+                dist.broadcast(values, group=group, group_src=first)
+            elif self.rank == ranks[0]:
+                # Point to point, because making a sub-group would need every rank of the world.
+                for other in others:
+                    dist.send(values, group=group, group_dst=other)
+            else:
+                group.recv([values], first, 0).wait()
         self.bytes_exchanged += values.nbytes
         return values
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        # torch's own logging of a failure raises ValueError for a group that it does not know.
+        except (RuntimeError, ValueError) as error:
+            network = " If all do, set GLOO_SOCKET_IFNAME to an interface that joins the hosts."
+            raise RuntimeError(
+                f"aadl_dist: rank {self.rank} waited in vain for the others at "
+                f"{_place(self._point)}. {LIKELY_CAUSES}"
+                + network
+                * (self.group not in _private_groups)
+            ) from error
+
+
+def _private_group(group: Any) -> Any:
+    """Gloo, whose timeouts can be caught. Not `new_group`, which needs every rank of the world."""
+    if group not in _private_groups:
+        backend = group._get_backend(group._device_types[0])
+        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+        if timeout is None:
+            return group  # MPI's has no store to meet through
+        store, rank = dist.distributed_c10d._get_process_group_store(group), group.rank()
+        # A store can outlive its groups, and then still holds their addresses.
+        own = dist.PrefixStore(f"aadl_dist/{store.add(f'aadl_dist/rank{rank}', 1)}", store)
+        timeout *= TIMEOUT_SHARE
+        earlier = store.timeout  # type: ignore[attr-defined]
+        store.set_timeout(timeout)
+        try:
+            _private_groups[group] = dist.ProcessGroupGloo(own, rank, group.size(), timeout)
+        finally:
+            store.set_timeout(earlier)
+    return _private_groups[group]
+
+
+def _place(point: Any) -> str:
+    occasion, step = OCCASIONS[int(point[0])], int(point[1])
+    return f"step {step}" if occasion == "step" else occasion
 
 
 def _as_tensor(payload: bytes) -> Tensor:

@@ -15,7 +15,10 @@ from aadl_dist.distributed.layouts.base import Layout, Ranks
 from aadl_dist.distributed.topology import Topology
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.checksums import exact_digest
-from aadl_dist.storage.shards import local_tensor, overwrite, shaped_like
+from aadl_dist.storage.shards import local_tensor, overwrite, real_view, shaped_like
+
+# Replicas this far from their mean, as a share of their weights' length, share no past.
+UNRELATED = 0.1
 
 
 class Replicated(NamedTuple):
@@ -67,6 +70,25 @@ def copy_from_first(layout: Layout, topology: Topology, model: nn.Module | None)
         if axes:
             _sync_state(collectives, layout.local_optimizer.state, parameter, axes)
     topology.declare_counters_equal()
+
+
+def start_as_one(layout: Layout, collectives: Collectives) -> bool:
+    """Give all replicas the first one's weights if theirs are unrelated, and say so."""
+    parameters = [
+        p for p in parameters_of(layout.global_optimizer) if p.is_floating_point() or p.is_complex()
+    ]
+    spread = sum(
+        float((real_view(p) - collectives.mean(real_view(p))).norm()) ** 2 for p in parameters
+    )
+    # Matrices where there are any: a norm layer's ones are equal in unrelated models too.
+    telling = [p for p in parameters if p.ndim > 1] or parameters
+    size = sum(float(real_view(p).float().norm()) ** 2 for p in telling)
+    spread, size = collectives.all_gather([spread, size]).sum(0)
+    if not spread > UNRELATED**2 * size:
+        return False
+    for parameter in parameters:
+        overwrite(parameter, from_first(collectives, local_tensor(parameter), [collectives.ranks]))
+    return True
 
 
 def entries_from_first(layout: Layout, topology: Topology, entries: list[Any]) -> Iterator[Any]:

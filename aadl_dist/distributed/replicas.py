@@ -1,15 +1,26 @@
 """The ranks' relations over a run: the handshake, the drift check and local SGD."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
+
+import torch.distributed as dist
 
 from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.distributed.topology import Topology, check_cooperation
+from aadl_dist.distributed.repair import start_as_one
+from aadl_dist.distributed.topology import Topology, check_cooperation, collectives_for, group_for
 from aadl_dist.optimizers import has_zero_rate
 from aadl_dist.options import Options
+from aadl_dist.storage.checksums import DIGEST_MODULUS
 from aadl_dist.storage.vectors import Vectors
 
+Warn = Callable[[str], None]
+
+UNRELATED_WARNING = (
+    "aadl_dist: local SGD's replicas began from unrelated weights, whose mean would be no model, "
+    "so all now start from the first rank's. Seed the ranks alike before building the model."
+)
 DRIFT_WARNING = (
     "aadl_dist: replicas that began equal now differ. Likely causes: a learning rate or scheduler "
     "that differs between ranks, a step taken under no_sync or skipped on one rank, or weights "
@@ -25,6 +36,8 @@ class Replicas:
         self._topology: Topology | None = None
         self._began_equal = False  # all ranks were replicas at the first step
         self._found_apart = False  # local SGD has switched itself on
+        self._drifted = False
+        self._world: Any = None
         self._earlier_bytes = 0
 
     @property
@@ -43,48 +56,103 @@ class Replicas:
         topology = self._topology
         return self._earlier_bytes + (topology.collectives.bytes_exchanged if topology else 0)
 
-    def shake_hands(self, counters: dict[str, int], momentum: float) -> Topology:
-        """Once, and as late as possible, because wrappers may swap the parameters."""
-        if self._topology is None:
-            topology = Topology(self._layout, self._options, counters, momentum)
-            # A resumed run's replicas may have parted since they began equal.
+    @property
+    def are_absent(self) -> bool:
+        group = group_for(self._layout, self._options)
+        return group is None or group.size() == 1
+
+    @property
+    def are_apart(self) -> bool:
+        return self.train_apart and not self.topology.collectives.alone
+
+    @property
+    def have_own_rates(self) -> bool:
+        return self.train_apart or self.topology.has_stages
+
+    @property
+    def are_outdated(self) -> bool:
+        """Whether the process group has appeared, gone or been replaced since the handshake."""
+        cooperates = self._topology is not None and self._options.distributed is not False
+        return cooperates and self._world is not dist.group.WORLD
+
+    def shake_hands(self, counters: dict[str, int], momentum: float, is_idle: bool) -> Topology:
+        """As late as possible, because wrappers may swap the parameters."""
+        if self._topology is None or self.are_outdated:
+            topology = Topology(self._layout, self._options, counters, momentum, is_idle)
+            # Replicas may have parted since they began equal.
             parted = self._began_equal and topology.same_shapes and not topology.sharded
             if self.train_apart or parted:
                 topology.declare_all_replicas()
-            self._topology = topology
+            self.forget_handshake()
+            self._topology, self._world = topology, dist.group.WORLD
         return self._topology
 
     def forget_handshake(self) -> None:
-        self._topology = None
+        self._earlier_bytes, self._topology = self.bytes_exchanged, None
 
-    def start(self) -> None:
-        if unequal := self.topology.unequal_counters:
+    def start(self, is_new_run: bool, warn: Warn) -> None:
+        topology = self.topology
+        if unequal := topology.unequal_counters:
             self.forget_handshake()
             raise RuntimeError(
-                f"ranks resumed from different points (their {unequal[0]} differ): "
+                f"aadl_dist: ranks resumed from different points (their {unequal[0]} differ): "
                 "load the optimizer's checkpoint on every rank"
             )
-        self._began_equal = self.topology.all_are_replicas and not self.topology.collectives.alone
+        self._began_equal = topology.all_are_replicas and not topology.collectives.alone
+        unequal_starts = is_new_run and self.train_apart and topology.distinct_weights > 1
+        if unequal_starts and start_as_one(self._layout, topology.collectives):
+            warn(UNRELATED_WARNING)
+
+    def meet_to_publish(self, occasion: str) -> None:
+        """Outside a step. The layout's own collective must not pair with another rank's DDP."""
+        if self._layout.publishes_together:
+            collectives = collectives_for(self._layout, self._options)
+            collectives.announce(occasion)
+            collectives.all_gather([])
 
     def exchange(self, at_sync: bool) -> Exchange:
         """Replicas that train apart act on their own between syncs."""
         together = at_sync or not self.train_apart
         return Exchange(self.topology, self.train_apart) if together else Exchange()
 
-    def take_drift_for_local_sgd(self) -> bool:
-        """Whether replicas that are found apart are meant to be."""
+    def checksums(self, vectors: Vectors) -> tuple[int, int]:
+        """For a sync: one to check the known replicas, and one to find new ones."""
+        topology = self.topology
+        if self.train_apart:
+            return 0, 0
+        may_merge = topology.distinct_weights > 1 and not topology.all_are_replicas
+        return topology.drift_token(vectors), topology.plain_checksum() if may_merge else 0
+
+    def have_merged(self, checksums: Any) -> bool:
+        """Whether ranks that began unlike have been made equal, as wrapping in DDP does."""
+        return checksums[0, 1] > 0 and len(set(checksums[:, 1])) < self.topology.distinct_weights
+
+    def follow_drift(self, checksums: Any, vectors: Vectors, warn: Warn) -> bool:
+        """Whether the replicas are equal again after a time apart, unlike their histories."""
+        had_drifted, self._drifted = (
+            self._drifted,
+            sum(map(int, checksums[:, 0])) % DIGEST_MODULUS > 0,
+        )
         automatic = self._options.distributed and self._options.local_sgd is None
-        if automatic and self.topology.all_are_replicas:
+        if self._drifted and automatic and self.topology.all_are_replicas:
             logging.getLogger("aadl_dist").info("replicas train apart: switching local SGD on")
-            self._found_apart = True
-        return self._found_apart
+            self._found_apart, self._drifted = True, False
+            self.average(vectors)
+            return True
+        if self._drifted:
+            warn(DRIFT_WARNING)
+        return had_drifted and not self._drifted
 
     def average(self, vectors: Vectors) -> None:
         collectives, groups = self.topology.collectives, self._layout.local_optimizer.param_groups
-        if not collectives.alone and collectives.all_gather([vectors.weights_are_finite()]).all():
-            for bucket in vectors.buckets:
+        if collectives.alone:
+            return
+        moving = [not has_zero_rate(groups[b.group], read_device=True) for b in vectors.buckets]
+        rows = collectives.all_gather([vectors.weights_are_finite(), *moving])
+        if rows[:, 0].all():
+            for bucket, is_moving in zip(vectors.buckets, rows[:, 1:].max(0), strict=True):
                 # The mean of equal numbers can round to another, which would move frozen weights.
-                if not has_zero_rate(groups[bucket.group]):
+                if is_moving:
                     bucket.map_weights(collectives.mean)
 
     def save(self) -> dict[str, Any]:
@@ -92,6 +160,7 @@ class Replicas:
         return {**flags, "bytes_exchanged": self.bytes_exchanged}
 
     def load(self, saved: dict[str, Any]) -> None:
-        self._began_equal = saved.get("began_equal", False)
+        self._began_equal = saved.get("began_equal", self._began_equal)
+        self._drifted = False
         self._found_apart = saved.get("found_apart", False)
         self._earlier_bytes += saved.get("bytes_exchanged", 0) - self.bytes_exchanged

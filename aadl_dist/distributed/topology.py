@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 import torch.distributed as dist
 from numpy.typing import NDArray
+from torch import nn
 
 from aadl_dist.distributed.collectives import Collectives
 from aadl_dist.distributed.layouts.base import PLAIN, Layout, Ranks, Sharding
@@ -20,20 +21,24 @@ class Topology:
     """Building one is the handshake: a single all_gather of fixed size."""
 
     def __init__(
-        self, layout: Layout, options: Options, counters: dict[str, int], momentum: float
+        self,
+        layout: Layout,
+        options: Options,
+        counters: dict[str, int],
+        momentum: float,
+        is_idle: bool,
     ) -> None:
         check_cooperation(layout, options)
         self._layout = layout
-        first = next(parameters_of(layout.global_optimizer), None)
-        self.collectives = Collectives(
-            _group(layout, options), None if first is None else first.device
-        )
+        self.collectives = collectives_for(layout, options)
         if options.distributed is not False:
             self._check_group_covers_shards()
 
         shared = options.shared()
         mine = {name: digest(value) for name, value in shared.items()}
-        table = self._exchange({**mine, **counters, **self._identity(), "momentum": momentum})
+        numbers = {**mine, **counters, **self._identity(), "momentum": momentum, "idle": is_idle}
+        gathered = self.collectives.all_gather(list(numbers.values()))
+        table = dict(zip(numbers, gathered.T, strict=True))
         for name, value in shared.items():
             if differing := self._unlike_first(table[name]):
                 raise ValueError(
@@ -45,6 +50,8 @@ class Topology:
         self.momentum = float(table["momentum"].max())
         self.same_shapes = not self._unlike_first(table["shapes"])
         self.sharded = bool(table["is_sharded"].any())
+        self.all_are_idle = bool(table["idle"].all())
+        self.distinct_weights = len(set(table["plain"]))
         self._find_replicas(table)
 
     @property
@@ -91,6 +98,12 @@ class Topology:
                     token += weight * digest(checksum, axis)
         return token % DIGEST_MODULUS
 
+    def plain_checksum(self) -> int:
+        parameters = list(parameters_of(self._layout.global_optimizer))
+        shardings = self._layout.shardings(parameters)
+        plain = (p for p in parameters if shardings[id(p)] == PLAIN)
+        return fingerprint(p for p in plain if not nn.parameter.is_lazy(p))
+
     def learn_shardings(self) -> None:
         """Read the meshes again, after the parameters have changed."""
         shardings = self._layout.distinct_shardings()
@@ -106,7 +119,7 @@ class Topology:
         layout.expose_shards()
         parameters = list(parameters_of(layout.global_optimizer))
         shardings = layout.shardings(parameters)
-        plain = fingerprint(p for p in parameters if shardings[id(p)] == PLAIN)
+        plain = self.plain_checksum()
         shards = fingerprint(local_tensor(p) for p in parameters if shardings[id(p)] != PLAIN)
         # The position keeps apart shards that begin equal, such as zeros.
         position = [axis.index(rank) for axis in self._axes]
@@ -139,23 +152,13 @@ class Topology:
             )
 
         self.plain_replicas = replicas("plain")
+        self.has_stages = self.plain_replicas != ranks
         self._sharded_replicas = replicas("sharded")
         self.lone_ranks = [
             rank
             for rank, plain in zip(ranks, table["plain"], strict=True)
             if not table["is_sharded"][row[rank]] and np.count_nonzero(table["plain"] == plain) == 1
         ]
-
-    def _exchange(self, mine: dict[str, Any]) -> dict[str, NDArray[np.float64]]:
-        try:
-            gathered = self.collectives.all_gather(list(mine.values()))
-        except RuntimeError as error:
-            raise RuntimeError(
-                "aadl_dist's handshake failed: every rank of the process group must step its "
-                "accelerated optimizer. If only some ranks do, pass distributed=False, or their "
-                "group as process_group."
-            ) from error
-        return dict(zip(mine, gathered.T, strict=True))
 
     def _unlike_first(self, column: Sequence[float] | NDArray[np.float64]) -> list[int]:
         return [
@@ -185,7 +188,18 @@ def check_cooperation(layout: Layout, options: Options) -> None:
         )
 
 
-def _group(layout: Layout, options: Options) -> Any:
+def group_for(layout: Layout, options: Options) -> Any:
     if options.distributed is False or not (dist.is_available() and dist.is_initialized()):
         return None
     return options.process_group or layout.group or dist.group.WORLD
+
+
+def collectives_for(layout: Layout, options: Options) -> Collectives:
+    first = next(parameters_of(layout.global_optimizer), None)
+    try:
+        return Collectives(group_for(layout, options), None if first is None else first.device)
+    except (KeyError, ValueError) as error:
+        raise RuntimeError(
+            "aadl_dist: the optimizer's process group has been destroyed. Call "
+            "remove_acceleration(optimizer), and accelerate it again with the new process_group."
+        ) from error

@@ -1,108 +1,79 @@
-"""The running average of the weights and buffers, and swapping it in."""
+"""The running average of the weights, and of the model's statistics."""
 
-import base64
-import io
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.engine.snapshots import keep_buffers
-from aadl_dist.optimizers import parameters_of
-from aadl_dist.storage.shards import Shard, local_tensor, real_view
+from aadl_dist.engine.buffers import Named, as_text, from_text, statistics_of
 from aadl_dist.storage.vectors import Vectors
+
+# Training changes the weights' distance from their average gradually. A load does not.
+SURPRISE = 5.0
+REACH_DECAY = 0.9
 
 
 class Average:
-    """It spans about the last eighth of the stored iterates since the last jump."""
+    """It spans about the last eighth of its iterates."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
         self.count = 0
-        self._buffers: list[Tensor] = []
-        self.raw_weights: dict[int, Tensor] = {}  # by parameter id, while they are set aside
+        self.statistics: Named = {}
+        self._reach = 0.0  # how far the weights have lately been from it
 
     def restart(self) -> None:
-        self.count = 0
+        self.count, self.statistics = 0, {}
+
+    def squared_distance(self, vectors: Vectors, share: Callable[[Hashable], float]) -> float:
+        """This rank's part."""
+        total = 0.0
+        for bucket in vectors.filled if self.count else ():
+            average = bucket["average"]
+            parts = [
+                torch.dist(values.to(average), average[span])
+                for span, values in bucket.chunks_of_weights()
+            ]
+            total += share(bucket.sharding) * sum(
+                part * part for part in torch.stack(parts).tolist()
+            )
+        return total
+
+    def is_left_behind(self, distance: float) -> bool:
+        return self._reach > 0 and not distance <= SURPRISE * self._reach
+
+    def note_distance(self, distance: float) -> None:
+        """Restart if other weights have been loaded, or these are not finite."""
+        finite = distance < torch.inf
+        if self.is_left_behind(distance) or not finite:
+            self.restart()
+            self._reach = 0.0
+        else:
+            self._reach = max(distance, REACH_DECAY * self._reach)
 
     @torch.inference_mode(False)
-    def update(self, vectors: Vectors) -> None:
-        self.count += 1
-        weight = 8 / (self.count + 7)
-        for bucket in vectors.buckets:
+    def update(self, vectors: Vectors, mean: Callable[[Tensor], Tensor] | None) -> None:
+        """`mean` is over replicas that train apart, whose statistics are never made equal."""
+        count, self.count = self.count + 1, 0  # so that an interrupted update is a restart
+        weight = 8 / (count + 7)
+        for bucket in vectors.filled:
             for span, values in bucket.chunks_of_weights():
                 average = bucket["average"][span]
                 average.copy_(values) if weight == 1 else average.lerp_(values.to(average), weight)
-        live = [b.to(torch.promote_types(b.dtype, torch.float32), copy=True) for b in self._live()]
-        if weight < 1 and self._buffers_fit():
-            means = (a.to(b).lerp(b, weight) for a, b in zip(self._buffers, live, strict=True))
-            # Masks hold infinities, whose mean by interpolation would be NaN.
-            live = [torch.where(m.isfinite(), m, b) for m, b in zip(means, live, strict=True)]
-        self._buffers = live
-
-    @contextmanager
-    def swapped_in(self, vectors: Vectors | None, name: str, layout: Layout) -> Iterator[None]:
-        """Publishing may be collective, so every rank does it, with or without an average."""
-        with ExitStack() as restore:
-            restore.callback(torch.no_grad()(layout.publish))
-            restore.callback(setattr, self, "raw_weights", self.raw_weights)
-            with torch.no_grad():
-                layout.reshard()
-                if vectors and all(s.same_as(Shard.of(*s[:3])) for s in vectors.shards):
-                    self._swap_in(restore, vectors, name, layout)
-                layout.publish()
-            restore.callback(layout.reshard)
-            yield
+        earlier, self.statistics = self.statistics if weight < 1 else {}, {}
+        for name, buffer in sorted(statistics_of(self._model).items()):
+            value = buffer.to(torch.promote_types(buffer.dtype, torch.float32), copy=True)
+            value = value if mean is None else mean(value)
+            if name in earlier and earlier[name].shape == value.shape:
+                blend = earlier[name].to(value).lerp(value, weight)
+                value = torch.where(blend.isfinite(), blend, value)
+            self.statistics[name] = value
+        self.count = count
 
     def save(self) -> dict[str, Any]:
-        """Text, because FSDP1's broadcast of a checkpoint drops tensors that are no parameter's."""
-        archive = io.BytesIO()
-        if self.count and self._buffers:
-            np.savez(archive, *(value.cpu().numpy() for value in self._buffers))
-        return {"count": self.count, "buffers": base64.b64encode(archive.getvalue()).decode()}
+        return {"count": self.count, "reach": self._reach, "buffers": as_text(self.statistics)}
 
     def load(self, saved: dict[str, Any]) -> None:
-        archive = base64.b64decode(saved["buffers"])
-        arrays = np.load(io.BytesIO(archive)).values() if archive else ()
-        self.count, self._buffers = saved["count"], [torch.from_numpy(array) for array in arrays]
-
-    def _swap_in(self, restore: ExitStack, vectors: Vectors, name: str, layout: Layout) -> None:
-        raw = {id(shard.parameter): _keep(restore, shard.parameter) for shard in vectors.shards}
-        self.raw_weights = self.raw_weights or raw
-        for bucket in vectors.buckets:
-            bucket.load_weights(name)
-        # With everything frozen, the user is only evaluating.
-        if any(p.requires_grad for p in parameters_of(layout.global_optimizer)):
-            for parameter in (s.parameter for s in vectors.shards if not s.parameter.requires_grad):
-                _write(parameter, raw[id(parameter)])
-        for module in () if self._model is None else self._model.modules():
-            keep_buffers(restore, module)
-        if self.count and self._buffers_fit():
-            for buffer, average in zip(self._live(), self._buffers, strict=True):
-                _write(buffer, average)
-
-    def _live(self) -> list[Tensor]:
-        buffers = () if self._model is None else self._model.buffers()
-        dense = (b for b in buffers if b.layout == torch.strided and not nn.parameter.is_lazy(b))
-        return [local_tensor(buffer) for buffer in dense if buffer.is_floating_point()]
-
-    def _buffers_fit(self) -> bool:
-        return [value.shape for value in self._buffers] == [b.shape for b in self._live()]
-
-
-def _keep(restore: ExitStack, tensor: Tensor) -> Tensor:
-    saved = real_view(tensor).clone()
-    restore.callback(_write, tensor, saved)
-    return saved
-
-
-def _write(tensor: Tensor, values: Tensor) -> None:
-    view = real_view(tensor)
-    # Constants made by `expand` or in inference mode cannot be written, and need not be.
-    if not view.is_inference() and (view.is_contiguous() or 0 not in view.stride()):
-        view.copy_(values)
-    torch.clear_autocast_cache()
+        self.statistics = from_text(saved["buffers"], self._model)
+        self.count, self._reach = saved["count"], saved["reach"]

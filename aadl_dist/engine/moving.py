@@ -1,6 +1,7 @@
 """Making a method's move, and taking it back if its trial fails."""
 
 from collections.abc import Callable
+from functools import cache
 
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.engine.trial import Trial
@@ -34,7 +35,8 @@ def make_move(method: Method, step: Step, layout: Layout, trial: Trial | None) -
 
 def held_still(layout: Layout, by_gradient: bool) -> Callable[[Shard], bool]:
     """People also freeze a parameter with a rate of 0, or by giving it no gradient."""
-    zero_rate = [has_zero_rate(group) for group in layout.local_optimizer.param_groups]
+    groups = layout.local_optimizer.param_groups
+    zero_rate = cache(lambda index: has_zero_rate(groups[index], read_device=True))
     # An optimizer that clears or never uses gradients says nothing by their absence.
     by_gradient &= any(p.grad is not None for p in parameters_of(layout.global_optimizer))
-    return lambda shard: zero_rate[shard.group] or (by_gradient and shard.parameter.grad is None)
+    return lambda shard: zero_rate(shard.group) or (by_gradient and not shard.has_gradient)

@@ -1,9 +1,13 @@
 """Setting attributes and tensors aside, so that an `ExitStack` puts them back."""
 
-from contextlib import ExitStack
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist.storage.shards import local_tensor, overwrite
 
@@ -12,25 +16,86 @@ def keep_attribute(restore: ExitStack, owner: object, name: str) -> None:
     restore.callback(setattr, owner, name, getattr(owner, name))
 
 
-def keep_tensor(restore: ExitStack, owner: object, name: str) -> None:
-    """Both the attribute, which may be rebound, and its values."""
-    tensor = getattr(owner, name)
-    restore.callback(_rebind, owner, name, tensor)
+def keep_buffers(restore: ExitStack, module: nn.Module) -> None:
+    """The module's own, and not its children's."""
+    attributes = {name: value for name, value in vars(module).items() if _is_plain(name, value)}
+    restore.callback(_put_buffers_back, module, dict(module._buffers), attributes)
+    for buffer in module.buffers(recurse=False):
+        _keep_values(restore, buffer)
+
+
+class ModuleSnapshot:
+    """Saves what a forward or backward may change, for each module just before it first runs."""
+
+    def __init__(self, restore: ExitStack, with_gradients: bool, alone: bool) -> None:
+        self._restore = restore
+        self._alone = alone
+        self._with_gradients = with_gradients
+        self._seen: dict[int, object] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        hook = torch.compiler.disable(lambda module, _: self._keep_module(module))
+        with nn.modules.module.register_module_forward_pre_hook(hook), warnings.catch_warnings():
+            # It warns that the hook fires twice for a compiled module, which is harmless here.
+            warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)`")
+            yield
+
+    def keep_model(self, model: nn.Module) -> None:
+        """Earlier than the hook can, and also where compiled code bypasses it."""
+        self._keep_module(model)
+        for module in model.modules():
+            keep_attribute(self._restore, module, "training")
+
+    def keep_gradients(self, parameters: Any) -> None:
+        for parameter in filter(self._is_new, parameters if self._with_gradients else ()):
+            keep_attribute(self._restore, parameter, "grad")
+            _keep_values(self._restore, parameter.grad)
+
+    def _keep_module(self, root: nn.Module) -> None:
+        if id(root) in self._seen:
+            return
+        for module in filter(self._is_new, root.modules()):
+            keep_buffers(self._restore, module)
+            self.keep_gradients(module.parameters(recurse=False))
+            if isinstance(module, DistributedDataParallel):
+                # A no_grad forward clears it, and training would skip a broadcast of the buffers.
+                keep_attribute(self._restore, module, "require_forward_param_sync")
+                keep_attribute(self._restore, module, "require_backward_grad_sync")
+                if self._alone:
+                    # Under local SGD the other ranks may not be running a trial.
+                    module.require_forward_param_sync = module.require_backward_grad_sync = False
+
+    def _is_new(self, item: object) -> bool:
+        is_new = id(item) not in self._seen
+        self._seen[id(item)] = item
+        return is_new
+
+
+def _keep_values(restore: ExitStack, tensor: Tensor | None) -> None:
     if tensor is not None and not nn.parameter.is_lazy(tensor):
         # An alias, because FSDP1 points a tensor at other storage as it works.
         target = local_tensor(tensor) if tensor.layout == torch.strided else tensor
         restore.callback(overwrite, target, target.detach().clone())
 
 
-def keep_buffers(restore: ExitStack, module: nn.Module) -> None:
-    """The module's own, and not its children's."""
-    for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
-        keep_tensor(restore, module, name)
+def _put_buffers_back(
+    module: nn.Module, buffers: dict[str, Any], attributes: dict[str, Any]
+) -> None:
+    """A cache that was filled or resized goes back with the numbers that describe it."""
+    now = module._buffers
+    if now.keys() == buffers.keys() and all(now[name] is buffers[name] for name in now):
+        return
+    for name, buffer in buffers.items():
+        # It follows a model that was moved meanwhile, as the parameters do.
+        if buffer is not None and (current := now.get(name)) is not None:
+            buffers[name] = buffer.to(current.device)
+    for name in now.keys() - buffers.keys():
+        delattr(module, name)
+    for name, buffer in buffers.items():
+        now[name] = buffer
+    vars(module).update(attributes)
 
 
-def _rebind(owner: object, name: str, tensor: Tensor | None) -> None:
-    """It follows a model that was moved meanwhile, as the parameters do."""
-    current = getattr(owner, name)
-    if tensor is not None and current is not None:
-        tensor = tensor.to(current.device)
-    setattr(owner, name, tensor)
+def _is_plain(name: str, value: object) -> bool:
+    return name != "training" and isinstance(value, int | float | Tensor | None)

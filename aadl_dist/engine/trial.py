@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,20 +11,53 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist.distributed.collectives import Collectives
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.engine.snapshots import keep_attribute, keep_buffers, keep_tensor
+from aadl_dist.engine.snapshots import ModuleSnapshot
 from aadl_dist.optimizers import parameters_of
+
+
+class Safeguard:
+    """Which loss a trial evaluates, and whether that needs autograd."""
+
+    def __init__(self, option: bool | Callable[[], Any] | None, tries_closure: bool) -> None:
+        self._option = option
+        self.uses_closure = option is True or (option is None and tries_closure)
+        # None until a callable has run under no_grad, or has failed to.
+        self.needs_autograd: bool | None = True if self.uses_closure else None
+
+    def require(self, closure: Callable[[], Any] | None) -> None:
+        if self._option is True and closure is None:
+            raise ValueError(
+                "safeguard=True evaluates the closure of optimizer.step(closure), but none was "
+                "given: pass one, or make safeguard a callable that returns the loss. GradScaler "
+                "passes no closure, and so neither does Lightning with precision='16-mixed'."
+            )
+
+    def choose(self, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:
+        return self._option if callable(self._option) else closure if self.uses_closure else None
+
+    def evaluate(self, attempt: Callable[[bool | None], float | None]) -> float | None:
+        """A loss that differentiates the model says so by raising under no_grad."""
+        try:
+            loss = attempt(self.needs_autograd)
+        except RuntimeError as error:
+            if self.needs_autograd or "grad" not in str(error):
+                raise
+        else:
+            self.needs_autograd = bool(self.needs_autograd)
+            return loss
+        self.needs_autograd = True
+        return attempt(True)
 
 
 @dataclass
 class Trial:
     """Measures the mean loss over some ranks, at whatever the weights are now."""
 
+    _safeguard: Safeguard
     _loss: Callable[[], Any]
-    _with_gradients: bool
     _layout: Layout
     _collectives: Collectives
     _model: nn.Module | None
@@ -34,7 +66,7 @@ class Trial:
         """None if no rank has a loss. If any rank raises, all do."""
         failure = loss = None
         try:
-            loss = self._evaluate()
+            loss = self._safeguard.evaluate(self._evaluate)
         except Exception as error:
             failure = error
         failed, has_loss, losses = self._collectives.all_gather(
@@ -52,10 +84,10 @@ class Trial:
         # fsum is exact, so every host reaches the same verdict.
         return math.fsum(losses / has_loss.sum()) if np.isfinite(losses).all() else math.inf
 
-    def _evaluate(self) -> float | None:
+    def _evaluate(self, autograd: bool | None) -> float | None:
         parameters = list(parameters_of(self._layout.global_optimizer))
         with ExitStack() as restore:
-            snapshot = _ModuleSnapshot(restore, self._with_gradients, self._collectives.alone)
+            snapshot = ModuleSnapshot(restore, autograd is not False, self._collectives.alone)
             if self._model is not None:
                 snapshot.keep_model(self._model)
             snapshot.keep_gradients(parameters)
@@ -64,7 +96,7 @@ class Trial:
             torch.clear_autocast_cache()
             restore.callback(torch.clear_autocast_cache)
             try:
-                with snapshot.watching(), torch.set_grad_enabled(self._with_gradients):
+                with snapshot.watching(), torch.set_grad_enabled(bool(autograd)):
                     loss = self._loss()
             finally:
                 self._layout.reshard()
@@ -77,53 +109,6 @@ class Trial:
             raise TypeError(
                 f"the safeguard must return one number or None, got {loss!r}"
             ) from error
-
-
-class _ModuleSnapshot:
-    """Saves what a forward or backward may change, for each module just before it first runs."""
-
-    def __init__(self, restore: ExitStack, with_gradients: bool, alone: bool) -> None:
-        self._restore = restore
-        self._alone = alone
-        self._with_gradients = with_gradients
-        self._seen: dict[int, object] = {}
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        hook = torch.compiler.disable(lambda module, _: self._keep_module(module))
-        with nn.modules.module.register_module_forward_pre_hook(hook), warnings.catch_warnings():
-            # It warns that the hook fires twice for a compiled module, which is harmless here.
-            warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)`")
-            yield
-
-    def keep_model(self, model: nn.Module) -> None:
-        """Earlier than the hook can, and also where compiled code bypasses it."""
-        self._keep_module(model)
-        for module in model.modules():
-            keep_attribute(self._restore, module, "training")
-
-    def keep_gradients(self, parameters: Any) -> None:
-        for parameter in filter(self._is_new, parameters if self._with_gradients else ()):
-            keep_tensor(self._restore, parameter, "grad")
-
-    def _keep_module(self, root: nn.Module) -> None:
-        if id(root) in self._seen:
-            return
-        for module in filter(self._is_new, root.modules()):
-            keep_buffers(self._restore, module)
-            self.keep_gradients(module.parameters(recurse=False))
-            if isinstance(module, DistributedDataParallel):
-                # A no_grad forward clears it, and training would skip a broadcast of the buffers.
-                keep_attribute(self._restore, module, "require_forward_param_sync")
-                keep_attribute(self._restore, module, "require_backward_grad_sync")
-                if self._alone:
-                    # Under local SGD the other ranks may not be running a trial.
-                    module.require_forward_param_sync = module.require_backward_grad_sync = False
-
-    def _is_new(self, item: object) -> bool:
-        is_new = id(item) not in self._seen
-        self._seen[id(item)] = item
-        return is_new
 
 
 @contextmanager

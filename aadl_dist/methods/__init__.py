@@ -19,4 +19,7 @@ def method_for(options: Options) -> Method:
     if not (isinstance(kind, str) and kind in METHODS):
         error = ValueError if isinstance(kind, str) else TypeError
         raise error(options.complaint("acceleration_type", f"one of {tuple(METHODS)}"))
+    for other in METHODS.values():
+        for name in (n for n in other.own_options if n not in METHODS[kind].own_options):
+            options.refuse(name, None, f"since it belongs to {other.name!r}")
     return METHODS[kind].create(options)

@@ -27,13 +27,16 @@ class Step:
     loss: Any  # what the closure returned, or None
     is_held: Callable[[Shard], bool]  # frozen by a rate of 0, or by having no gradient
     warn_once: Callable[[str], None]
+    at_sync: bool = False  # False at the attempts that replicas make alone, between two syncs
+    is_finite: bool = True  # the weights on all ranks, from `propose` on, if there is an average
 
 
 class Proposal(NamedTuple):
     outcome: str  # what `stats` counts: "jump", "average", "nothing", or the cause of a skip
     regime: str
     moves: bool = False  # whether the engine is to call `move`
-    restarts_average: bool = False  # a move that stays does so anyway
+    restarts_average: bool = False
+    length: float = 0.0  # of the move, over all ranks, for `stats`
 
 
 class Method:
@@ -49,6 +52,8 @@ class Method:
     tries_closure: ClassVar[bool] = False  # whether `safeguard=None` makes a trial of a closure
     # The vector that `averaged_weights` shows. The engine keeps "average"; any other is our own.
     shown: ClassVar[str] = "average"
+    moves_restart_average: ClassVar[bool] = True
+    own_options: ClassVar[tuple[str, ...]] = ()  # which all other types refuse
 
     def __init__(self, options: Options) -> None:
         """Refuses options that do not suit the type."""

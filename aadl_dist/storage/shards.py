@@ -1,6 +1,7 @@
 """The part of a parameter that this rank steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -69,6 +70,7 @@ class Shard(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    aliases: tuple[Tensor, ...] = ()  # other parameters that lie within its memory
 
     @classmethod
     def of(cls, parameter: Tensor, group: int, sharding: Hashable) -> "Shard":
@@ -76,10 +78,27 @@ class Shard(NamedTuple):
         return cls(parameter, group, sharding, local.shape, local.dtype, local.device)
 
     def same_as(self, other: "Shard") -> bool:
-        return self.parameter is other.parameter and self[1:] == other[1:]
+        return self.parameter is other.parameter and self[1:6] == other[1:6]
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.parameter.grad is not None or any(a.grad is not None for a in self.aliases)
 
     def gradient(self) -> Tensor:
         """The dense local gradient, or zeros that take no memory."""
+        if not self.aliases:
+            return self._own_gradient()
+        weight = real_view(self.parameter)
+        total = torch.empty_like(weight).copy_(self._own_gradient())
+        for alias in self.aliases:
+            view = real_view(alias)
+            offset = view.storage_offset() - weight.storage_offset()
+            total.as_strided(view.shape, view.stride(), offset).add_(
+                Shard.of(alias, 0, 0).gradient()
+            )
+        return total
+
+    def _own_gradient(self) -> Tensor:
         gradient = self.parameter.grad
         if gradient is not None and gradient.layout == torch.strided:
             local = real_view(gradient)
@@ -88,3 +107,28 @@ class Shard(NamedTuple):
                 terms = _partial_terms(gradient)
                 return local if terms == 1 else terms * local
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+
+def without_aliases(shards: list[Shard]) -> list[Shard]:
+    """Parameters that share memory would each be moved, so only the one that spans it stays."""
+    by_storage = defaultdict(list)
+    for index, shard in enumerate(shards):
+        if shard.shape.numel() and type(shard.parameter) in (Tensor, torch.nn.Parameter):
+            by_storage[shard.parameter.untyped_storage()._cdata, shard.dtype].append(index)
+    kept = dict(enumerate(shards))
+    for indices in (indices for indices in by_storage.values() if len(indices) > 1):
+        host, end = 0, 0
+        extents = {index: _extent(real_view(shards[index].parameter)) for index in indices}
+        for index in sorted(indices, key=lambda index: (extents[index][0], -extents[index][1])):
+            start, stop = extents[index]
+            if stop <= end:
+                aliases = (*kept[host].aliases, kept.pop(index).parameter)
+                kept[host] = kept[host]._replace(aliases=aliases)
+            elif stop - start == shards[index].shape.numel():  # it has no gaps
+                host, end = index, stop
+    return list(kept.values())
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()), int(tensor.storage_offset()) + span + 1

@@ -39,7 +39,7 @@ class Bucket:
 
     def __init__(self, shards: list[Shard], vectors: dict[str, Vector], options: Options) -> None:
         self.shards = shards
-        _, self.group, self.sharding, _, self.dtype, self.weights_device = shards[0]
+        _, self.group, self.sharding, _, self.dtype, self.weights_device = shards[0][:6]
         self.device = options.history_device or self.weights_device
         self.compute_device = options.compute_device or self.device
         wide = torch.promote_types(self.dtype, torch.float32)
@@ -49,7 +49,7 @@ class Bucket:
         self._sizes = [shard.shape.numel() for shard in shards]
         self.size = sum(self._sizes)
         self.longest_chunk = min(self.size, limit)
-        dtypes = {"exact": self.dtype, "wide": wide, "compact": options.history_dtype or wide}
+        dtypes = _dtypes(self.dtype, options)
         self._tensors: dict[str, Tensor] = {}
         for name, (precision, _, rows, _) in vectors.items():
             shape = (rows, self.size) if rows else (self.size,)
@@ -147,3 +147,16 @@ class Vectors:
                 for name, view in slots[id(shard.parameter)].items():
                     is_position = name in self._vectors and self._vectors[name].is_position
                     yield view, weight if is_position else view.new_zeros(())
+
+
+def bytes_needed(shards: Sequence[Shard], vectors: dict[str, Vector], options: Options) -> int:
+    return sum(
+        shard.shape.numel() * max(rows, 1) * _dtypes(shard.dtype, options)[precision].itemsize
+        for shard in shards
+        for precision, _, rows, _ in vectors.values()
+    )
+
+
+def _dtypes(weights: torch.dtype, options: Options) -> dict[str, torch.dtype]:
+    wide = torch.promote_types(weights, torch.float32)
+    return {"exact": weights, "wide": wide, "compact": options.history_dtype or wide}

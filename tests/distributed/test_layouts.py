@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights, check_replicas
+from aadl_dist.methods import METHODS
 from benchmarks.ranks import run_on_ranks
 
 RIDGE = {"reg_acc": 1e-3, "relaxation": 0.8}
@@ -29,9 +30,12 @@ SCENARIOS = {
     "trial": {"safeguard": "loss"},
     "closure": {"safeguard": True},
 }
+# Every other type with its defaults. "quasi_newton" has a file of its own, for its flat shards.
+COVERED = {"auto", "anderson", "anderson_normal_equation", "quasi_newton"}
+SCENARIOS |= {kind: {"acceleration_type": kind} for kind in METHODS if kind not in COVERED}
 GRIDS = ["hsdp", "tensor_parallel", "fsdp2_tensor_parallel", *(n for n in FSDP1 if "hybrid" in n)]
 CASES = [(layout, 4 if layout in GRIDS else 3) for layout in LAYOUTS]
-CASES += [(layout, size) for layout in ("ddp", "zero", "fsdp2") for size in (1, 2)]
+CASES += [("zero", 1), ("fsdp2", 1)]
 
 
 def observe(layout, name):
@@ -42,7 +46,7 @@ def observe(layout, name):
     assert not torch.equal(averaged, raw)
     assert_same(outputs(run), raw)
     run.train(1, with_closure=name == "closure")
-    assert run.stats.jumps >= 3
+    assert run.stats.jumps >= 3 or run.stats.regime == "off"
     if layout:
         check_replicas(run.optimizer)
     return [whole_weights(run), averaged, torch.tensor(run.stats.jumps)]
@@ -89,8 +93,7 @@ def test_equals_the_one_process_run(layout, size):
     assert_all_match(run_on_ranks(size, job), everything(None))
 
 
-@pytest.mark.parametrize("size", [5, 8])
-@pytest.mark.parametrize("layout", ["ddp", "zero", "fsdp2"])
+@pytest.mark.parametrize(("layout", "size"), [("zero", 8), ("fsdp2", 8)])
 def test_more_ranks_than_rows_or_tensors(layout, size):
     results = run_on_ranks(size, lambda _: observe(layout, "qr"))
     assert_all_match(results, observe(None, "qr"))

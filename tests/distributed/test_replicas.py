@@ -100,9 +100,9 @@ def test_any_kind_of_difference_is_found_and_repaired(name):
 def test_a_rank_that_receives_nothing_allocates_no_second_history(layout):
     def job(_):
         run = build(layout).train(9)
-        history = run.optimizer._aadl_dist.cycle.memory.vectors
+        history = run.optimizer._aadl_dist.run.memory.vectors
         sync_replicas(run.optimizer)
-        return run.optimizer._aadl_dist.cycle.memory.vectors is history
+        return run.optimizer._aadl_dist.run.memory.vectors is history
 
     assert run_on_ranks(2, job) == [True, layout != "ddp"]
 
@@ -163,7 +163,7 @@ def test_local_sgd_leaves_replicas_equal_after_each_sync(name, sync_frequency):
         options = {"optimizer": two_groups, "sync_frequency": sync_frequency, **LOCAL[name]}
         if name == "rejected":
             options["safeguard"] = rising_loss()
-        run = Run(network(seed=rank if name == "asked for" else 0), data=skewed_data(), **options)
+        run = Run(data=skewed_data(), **options)
         trajectory = [run.train(1).weights for _ in range(37)]
         assert run.stats.skipped["rejected"] if name == "rejected" else run.stats.jumps
         with averaged_weights(run.optimizer):

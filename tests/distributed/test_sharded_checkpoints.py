@@ -244,3 +244,20 @@ def test_a_ranks_own_file_holds_the_history_once(layout, tmp_path):
 
     # Beside the history's 11 copies, Adam has 2 and the marks take an eighth.
     assert run_on_ranks(2, job) == pytest.approx([13.125 / 11] * 2, abs=0.05)
+
+
+@pytest.mark.parametrize("layout", ["zero", "fsdp2", "fsdp1_full_shard_orig"])
+def test_every_type_resumes_the_raw_weights_from_inside_averaged_weights(layout, tmp_path):
+    save, load = CONSOLIDATED if layout == "zero" else DCP
+
+    def job(_):
+        for kind in ("auto", "identity", "outer_nesterov", "quasi_newton"):
+            (folder := tmp_path / kind).mkdir(exist_ok=True)
+            run, resumed = (build(layout, acceleration_type=kind) for _ in range(2))
+            with averaged_weights(run.train(11).optimizer):
+                save(run, folder)
+            dist.barrier()
+            load(resumed, folder)
+            assert_same(finish(resumed.train(1)), finish(run.train(1)))
+
+    run_on_ranks(2, job)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from aadl_dist.distributed.layouts.fsdp import FsdpModules, is_flattened
 from aadl_dist.optimizers import parameters_of
-from aadl_dist.storage.shards import Shard
+from aadl_dist.storage.shards import Shard, without_aliases
 
 Ranks = tuple[int, ...]
 
@@ -53,6 +53,8 @@ class Layout:
     trains_apart = False
     can_be_copied = True
     loads_past_hooks = False
+    publishes_together = False  # whether `publish` is a collective
+    has_master_weights = False  # whether the model's parameters are other tensors than ours
 
     def __init__(self, optimizer: Optimizer, model: nn.Module | None) -> None:
         # Weak, so that dropping the optimizer frees the history at once.
@@ -115,7 +117,7 @@ class Layout:
         if any(map(is_flattened, parameters_of(self.global_optimizer))):
             self.reshard()
         shardings = self.state_shardings()
-        return [
+        shards = [
             Shard.of(parameter, index, shardings[id(parameter)])
             for index, group in enumerate(self.local_optimizer.param_groups)
             for parameter in group["params"]
@@ -123,6 +125,7 @@ class Layout:
             and parameter.layout == torch.strided
             and not nn.parameter.is_lazy(parameter)
         ]
+        return without_aliases(shards)
 
     def state_shardings(self) -> dict[int, Sharding]:
         """By the id of each of the local optimizer's parameters: how its state and history lie."""

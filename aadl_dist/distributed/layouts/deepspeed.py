@@ -26,6 +26,7 @@ class DeepSpeedLayout(Layout):
     """DeepSpeed calls `step` once per group, with the others hidden. Here that is one step."""
 
     can_be_copied = False
+    publishes_together = has_master_weights = True
     loads_past_hooks = True  # a universal checkpoint is written straight into the groups
 
     def __init__(self, plain: Layout, wrapper: Any) -> None:

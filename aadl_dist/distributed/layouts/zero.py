@@ -9,6 +9,7 @@ class ZeroLayout(Layout):
     """ZeroRedundancyOptimizer: each rank steps some parameters whole, and broadcasts them."""
 
     can_be_copied = False
+    publishes_together = True
 
     @property
     def local_optimizer(self) -> Any:

@@ -1,0 +1,54 @@
+"""A model's running statistics, the only buffers whose average means anything."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aadl_dist.storage.shards import local_tensor, overwrite
+
+Named = dict[str, Tensor]
+
+# What wrappers put into a name, so that it may differ between the saving and the loading run.
+WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def statistics_of(model: nn.Module | None) -> Named:
+    """By torch's convention, as in `running_mean`. Aliases of this rank's elements."""
+    buffers = _floating_buffers(model).items()
+    return {n: b for n, b in buffers if n.rpartition(".")[2].lstrip("_").startswith("running_")}
+
+
+def write_statistics(model: nn.Module | None, values: Named) -> None:
+    for name, buffer in statistics_of(model).items():
+        if name in values and values[name].shape == buffer.shape:
+            overwrite(buffer, values[name].to(buffer))
+
+
+def as_text(values: Named) -> str:
+    """Text, because FSDP1's broadcast of a checkpoint drops tensors that are no parameter's."""
+    archive = io.BytesIO()
+    if values:
+        arrays = {name: value.cpu().numpy() for name, value in values.items()}
+        np.savez(archive, **arrays)  # type: ignore[arg-type]
+    return base64.b64encode(archive.getvalue()).decode()
+
+
+def from_text(text: str, model: nn.Module | None) -> Named:
+    arrays = np.load(io.BytesIO(base64.b64decode(text))) if text else {}
+    # Format 1 has no names, but every floating-point buffer in order.
+    names = {f"arr_{index}": name for index, name in enumerate(_floating_buffers(model))}
+    names = names if names.keys() == arrays.keys() else {}
+    return {names.get(key, key): torch.from_numpy(array) for key, array in arrays.items()}
+
+
+def _floating_buffers(model: nn.Module | None) -> Named:
+    found: Named = {}
+    for name, buffer in () if model is None else model.named_buffers():
+        dense = buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+        if dense and buffer.is_floating_point():
+            bare = ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+            found[name if bare in found else bare] = local_tensor(buffer)
+    return found

@@ -1,0 +1,88 @@
+"""A loaded history until its first use. The model's weights may be loaded before or after it."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from aadl_dist.distributed.layouts.base import Layout
+from aadl_dist.engine.buffers import write_statistics
+from aadl_dist.engine.swapping import Raw
+from aadl_dist.storage.checksums import element_checksums
+from aadl_dist.storage.shards import real_view
+from aadl_dist.storage.vectors import Vectors
+
+
+class Resumption:
+    """`checksums` are of the weights that it was saved beside, by parameter id.
+
+    If those were averaged, `raw` is what training goes on from, and `lacks_shown` says that the
+    averaged ones are only in the model's file.
+    """
+
+    def __init__(
+        self, checksums: dict[int, Tensor], raw: Raw | None, lacks_shown: bool, layout: Layout
+    ) -> None:
+        self.checksums, self.raw, self.lacks_shown = checksums, raw, lacks_shown
+        self._modes = _modes(layout)
+        self._matched_at_load = raw is None and self._matches(layout)
+
+    def belongs_to_weights(self, layout: Layout) -> bool:
+        if self.raw is not None:
+            return self.holds_raw(layout)
+        # An optimizer with an eval mode rewrites the weights on leaving it.
+        return self._matched_at_load or self._modes != _modes(layout) or self._matches(layout)
+
+    def holds_raw(self, layout: Layout) -> bool:
+        return self.raw is not None and _all_equal(layout, self.raw.weights, lambda w: w)
+
+    @torch.no_grad()
+    def put_raw_back(
+        self, vectors: Vectors, shown: str, layout: Layout, model: nn.Module | None
+    ) -> bool:
+        """If the model holds the averaged weights. Returns whether that changed them."""
+        if self.raw is None or not self._matches(layout):
+            return False
+        changes, slots = not self.holds_raw(layout), vectors.slots()
+        for parameter in (shard.parameter for shard in vectors.shards):
+            if id(parameter) in self.raw.weights:
+                if self.lacks_shown:
+                    slots[id(parameter)][shown].copy_(real_view(parameter))
+                real_view(parameter).copy_(self.raw.weights[id(parameter)])
+        write_statistics(model, self.raw.statistics)
+        torch.clear_autocast_cache()
+        self.lacks_shown = False
+        return changes
+
+    def before_training_forward(self, action: Callable[[], object], keys: set[int] | None) -> None:
+        """Once, and while this lives: at the first module with one of these parameters, or any."""
+        passed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+        @torch.compiler.disable
+        def hook(module: nn.Module, _: object) -> None:
+            if torch.is_grad_enabled() and module not in passed:
+                passed.add(module)
+                if any(keys is None or id(p) in keys for p in module.parameters()):
+                    handle.remove()
+                    action()
+
+        handle = nn.modules.module.register_module_forward_pre_hook(hook)
+        weakref.finalize(self, handle.remove)
+
+    def _matches(self, layout: Layout) -> bool:
+        return _all_equal(layout, self.checksums, element_checksums)
+
+
+def _all_equal(layout: Layout, saved: dict[int, Tensor], of: Callable[[Tensor], Tensor]) -> bool:
+    shards = [s for s in layout.expose_shards(also=saved) if id(s.parameter) in saved]
+    pairs = ((real_view(shard.parameter), saved[id(shard.parameter)]) for shard in shards)
+    return all(
+        not weight.is_meta and torch.equal(of(weight).to(expected), expected)
+        for weight, expected in pairs
+    )
+
+
+def _modes(layout: Layout) -> list[bool]:
+    groups = layout.global_optimizer.param_groups
+    return [value for group in groups for value in group.values() if isinstance(value, bool)]

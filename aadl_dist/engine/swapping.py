@@ -1,0 +1,90 @@
+"""Holding other weights in the model for the length of a block, which then leaves no trace."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from aadl_dist.distributed.layouts.base import Layout
+from aadl_dist.engine.buffers import Named, statistics_of, write_statistics
+from aadl_dist.engine.snapshots import keep_buffers
+from aadl_dist.optimizers import parameters_of
+from aadl_dist.storage.shards import real_view
+from aadl_dist.storage.vectors import Vectors
+
+
+class Raw(NamedTuple):
+    """What training left in the model. Weights are by parameter id."""
+
+    weights: dict[int, Tensor]
+    statistics: Named
+
+
+@contextmanager
+def swapped_in(
+    vectors: Vectors, name: str, statistics: Named, layout: Layout, model: nn.Module | None
+) -> Iterator[Raw]:
+    """This rank's shards hold the vector `name`, and the model the given statistics."""
+    parameters = [shard.parameter for shard in vectors.shards]
+    modules = [] if model is None else list(model.modules())
+    # Such as an adapter, which merges itself into a frozen weight in eval mode.
+    rewriters = [module for module in modules if type(module).train is not nn.Module.train]
+    ours = set(map(id, parameters))
+    bases = [p for m in rewriters for p in m.parameters(recurse=False) if id(p) not in ours]
+    with ExitStack() as outer:
+        modes = [module.training for module in rewriters]
+        merged = [] if all(modes) else _copies(bases)
+        outer.callback(lambda: modes == [m.training for m in rewriters] and _write_all(merged))
+        restore = ExitStack()
+        outer.callback(_close_in_training_mode, restore, rewriters)
+        with _in_training_mode(rewriters), torch.no_grad():
+            kept = _copies([*parameters, *bases])
+            restore.callback(_write_all, kept)
+            for module in modules:
+                keep_buffers(restore, module)
+            wide = {
+                n: b.to(torch.promote_types(b.dtype, torch.float32), copy=True)
+                for n, b in statistics_of(model).items()
+            }
+            for bucket in vectors.buckets:
+                bucket.load_weights(name)
+            # With everything frozen, the user is only evaluating.
+            if any(p.requires_grad for p in parameters_of(layout.global_optimizer)):
+                _write_all([(p, values) for p, values in kept if not p.requires_grad])
+            write_statistics(model, statistics)
+            torch.clear_autocast_cache()
+        yield Raw({id(p): values for p, values in kept if id(p) in ours}, wide)
+
+
+def _close_in_training_mode(restore: ExitStack, rewriters: list[nn.Module]) -> None:
+    with _in_training_mode(rewriters):
+        restore.close()
+
+
+@contextmanager
+def _in_training_mode(roots: list[nn.Module]) -> Iterator[None]:
+    """Through `train`, so that modules undo and redo whatever their eval mode does."""
+    resting = [root for root in roots if not root.training]
+    modes = {module: module.training for root in resting for module in root.modules()}
+    for root in resting:
+        root.train()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            if module.training != mode:
+                module.train(mode)
+
+
+@torch.inference_mode(False)
+def _copies(parameters: list[Tensor] | list[nn.Parameter]) -> list[tuple[Tensor, Tensor]]:
+    return [(p, real_view(p).clone()) for p in parameters if not nn.parameter.is_lazy(p)]
+
+
+@torch.no_grad()
+def _write_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for parameter, values in pairs:
+        real_view(parameter).copy_(values)
+    torch.clear_autocast_cache()

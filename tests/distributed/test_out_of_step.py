@@ -1,0 +1,144 @@
+"""Ranks that fall out of step finish, or are told why not. Relations may change mid-run."""
+
+import copy
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from layouts import build, my_data
+from problems import Run, assert_near, assert_same, flat, network
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from aadl_dist import averaged_weights, check_replicas, remove_acceleration
+from aadl_dist.storage.ring import Ring
+from benchmarks.ranks import run_on_ranks
+
+
+def test_ranks_at_different_points_are_named_and_the_group_stays_usable():
+    def job(rank):
+        run = Run().train(4)
+        earlier = copy.deepcopy(run.optimizer.state_dict())
+        if run.train(4) and rank:
+            run.optimizer.load_state_dict(earlier)
+        with warnings.catch_warnings(), pytest.raises(RuntimeError) as caught:
+            warnings.simplefilter("ignore")
+            run.train(2)
+        assert str(caught.value).startswith("aadl_dist: the ranks are out of step")
+        assert "step 10" in str(caught.value) and "step 6" in str(caught.value)
+
+        zero = build("zero").train(4)
+        with pytest.raises(
+            RuntimeError, match=r"averaged_weights.*check_replicas|check_replicas.*av"
+        ):
+            averaged_weights(zero.optimizer).__enter__() if rank else check_replicas(zero.optimizer)
+        return zero.train(6).weights
+
+    assert_same(*run_on_ranks(2, job))
+
+
+def test_our_collective_does_not_pair_with_the_users():
+    def job(rank):
+        group = dist.new_group(timeout=timedelta(seconds=6))
+        run, total = Run(process_group=group).train(3), torch.ones(160, dtype=torch.float64)
+        if rank:
+            remove_acceleration(run.optimizer)
+            work = dist.all_reduce(total, group=group, async_op=True)
+        else:
+            with pytest.raises(RuntimeError, match=r"^aadl_dist: .* at step 4\. Likely causes"):
+                run.train(1)
+            work = dist.all_reduce(total, group=group, async_op=True)
+        work.wait()
+        return total[0].item()
+
+    assert run_on_ranks(2, job) == [2, 2]
+
+
+@pytest.mark.parametrize("idle", [range(3), range(9, 14)])
+def test_a_stage_with_a_rate_of_0_keeps_in_step_and_stays_put(idle):
+    def job(rank):
+        run = Run(network(seed=rank))
+        for step in range(24):
+            is_idle = rank == 0 and step in idle
+            run.optimizer.param_groups[0]["lr"] = 0 if is_idle else 0.02
+            assert torch.equal(run.weights, run.train(1).weights) == is_idle
+        return run.stats.steps, run.stats.jumps > 0
+
+    assert run_on_ranks(2, job) == [(24, True)] * 2
+
+
+def test_a_warm_up_from_0_on_all_ranks_equals_the_one_process_run():
+    def train(run):
+        for step in range(20):
+            run.optimizer.param_groups[0]["lr"] = 0.002 * min(step, 1) * (step != 11)
+            run.train(1)
+        return run.weights, run.stats.steps
+
+    assert_near(run_on_ranks(2, lambda _: train(build("ddp")))[0], train(build()))
+
+
+def test_a_rank_that_runs_out_of_memory_costs_all_their_history():
+    def job(rank):
+        def fail(*_):
+            raise torch.OutOfMemoryError
+
+        run, record = build("ddp").train(11), Ring.record
+        Ring.record = fail if rank else record
+        with pytest.warns(RuntimeWarning, match="ran out of memory"):
+            jumps = run.train(1).stats.jumps
+        Ring.record = record
+        check_replicas(run.train(12).optimizer)
+        return run.stats.skipped["no_memory"], run.stats.jumps > jumps
+
+    assert run_on_ranks(2, job) == [(1, True)] * 2
+
+
+@pytest.mark.parametrize("unlike", [True, False])
+@pytest.mark.filterwarnings("ignore:aadl_dist. replicas that began equal")
+def test_ranks_that_become_replicas_later_stay_equal(unlike):
+    def job(rank):
+        run = Run(network(seed=rank * unlike), lambda p: torch.optim.SGD(p, 0.03), my_data()).train(
+            11
+        )
+        run.model, jumps = DistributedDataParallel(run.model), run.stats.jumps
+        return run.train(20).weights, run.stats.jumps > jumps + 3
+
+    first, second = run_on_ranks(2, job)
+    assert_same(first, second)
+    assert first[1]
+
+
+def test_a_process_group_may_go_appear_and_be_replaced(tmp_path):
+    def job(rank):
+        run, results = Run(data=my_data()), []
+        model = run.model
+        for name, alone in [("first", 9 + 2 * rank), ("second", 0)]:
+            dist.barrier()
+            dist.destroy_process_group()
+            run.model = model
+            run.train(alone)
+            store = (tmp_path / name).as_uri()
+            dist.init_process_group("gloo", store, timedelta(seconds=60), 2, rank)
+            run.optimizer.state.clear()
+            run.model, jumps = DistributedDataParallel(model), run.stats.jumps
+            results.append(run.train(14).weights)
+            assert run.stats.jumps > jumps
+        return results
+
+    assert_same(*run_on_ranks(2, job))
+
+
+def test_local_sgd_trains_one_model():
+    def job(rank):
+        torch.manual_seed(rank)
+        model = nn.Sequential(nn.BatchNorm1d(5), network(seed=rank)).double()
+        run = Run(model, data=my_data(), with_model=True, local_sgd=True, sync_frequency=3)
+        with pytest.warns(RuntimeWarning, match="unrelated weights"):
+            run.train(1)
+        assert (flat(model[1].parameters()) - flat(network().parameters())).norm() < 0.2
+        with averaged_weights(run.train(40).optimizer):
+            return flat([*model.parameters(), *model.buffers()])
+
+    assert_same(*run_on_ranks(2, job))

@@ -1,0 +1,120 @@
+"""What every acceleration type promises on one process."""
+
+import copy
+
+import pytest
+import torch
+from problems import Run, adam, assert_same, flat, network, sgd, with_idle_parts
+from torch import nn
+
+from aadl_dist import averaged_weights, reset_history
+from aadl_dist.methods import METHODS
+
+pytestmark = pytest.mark.parametrize("kind", METHODS)
+
+
+def shown(run):
+    with averaged_weights(run.optimizer):
+        return copy.deepcopy(run.model.state_dict())
+
+
+def assert_goes_on_alike(one, other, steps=20):
+    for count in (0, steps):
+        assert_same(one.train(count).weights, other.train(count).weights)
+        assert_same(shown(one), shown(other))
+
+
+def test_it_lowers_the_loss_sooner_or_keeps_to_the_plain_path(kind):
+    run, plain = Run(acceleration_type=kind).train(60), Run(plain=True).train(60)
+    if run.stats.regime == "off":
+        assert_same(run.weights, plain.weights)
+        assert not torch.equal(flat(shown(run).values()), plain.weights)
+    else:
+        assert run.loss() < 0.99 * plain.loss()
+        assert run.stats.last_jump_step > 40
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("stop", [0, 1, 4, 23])
+def test_resume_is_bitwise(kind, dtype, stop):
+    def build():
+        return Run(with_idle_parts(dtype), adam, with_model=True, acceleration_type=kind)
+
+    unbroken = build().train(stop)
+    resumed = build().load(build().load(unbroken.save()).save())
+    assert_goes_on_alike(resumed, unbroken)
+    assert resumed.stats == unbroken.stats
+
+
+@pytest.mark.parametrize("first", ["model", "optimizer"])
+def test_a_checkpoint_from_inside_averaged_weights_shows_them_and_resumes_the_raw(kind, first):
+    def build():
+        return Run(with_idle_parts(), adam, with_model=True, acceleration_type=kind)
+
+    unbroken, resumed = build().train(17), build()
+    with averaged_weights(unbroken.optimizer):
+        saved = unbroken.save()
+    assert_same(saved["model"], shown(unbroken))
+    for part in sorted(saved, key=lambda part: part != first):
+        getattr(resumed, part).load_state_dict(saved[part])
+    if first == "model":
+        assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
+    assert_goes_on_alike(resumed.train(1), unbroken.train(1))
+
+
+def test_frozen_parameters_never_move(kind):
+    model = network()
+    groups = [{"params": layer.parameters()} for layer in model[::2]]
+    run = Run(model, sgd(groups), acceleration_type=kind).train(11)
+    run.optimizer.param_groups[0]["lr"] = 0.0
+    model[2].requires_grad_(False)
+    frozen, head = flat(model[:3].parameters()), model[4].weight.clone()
+    run.train(20)
+    assert_same(flat(model[:3].parameters()), frozen)
+    assert not torch.equal(model[4].weight, head)
+
+
+def test_a_scheduler_keeps_its_rates(kind):
+    def rates(**options):
+        run = Run(**options)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(run.optimizer, 50)
+        return [(run.train(1), scheduler.step(), scheduler.get_last_lr())[2] for _ in range(20)]
+
+    assert rates(acceleration_type=kind) == rates(plain=True)
+
+
+def test_a_nan_is_counted_does_not_spread_and_a_reload_trains_on(kind):
+    run = Run(acceleration_type=kind).train(11)
+    checkpoint, refused = run.save(), run.stats.skipped.get("refused", 0)
+    run.closure()
+    run.model[0].bias.grad[0] = torch.nan
+    run.optimizer.step()
+    assert run.weights.isnan().sum() <= 1
+    assert run.stats.skipped["non_finite"] + run.stats.skipped.get("refused", 0) > refused
+    assert_goes_on_alike(run.load(checkpoint), Run(acceleration_type=kind).train(11))
+
+
+@pytest.mark.parametrize("stop", [12, 13])
+def test_after_reset_history_the_run_is_a_fresh_one(kind, stop):
+    run = Run(acceleration_type=kind).train(stop)
+    run.model.load_state_dict(network(seed=5).state_dict())
+    run.optimizer.state.clear()
+    reset_history(run.optimizer)
+    assert_goes_on_alike(run, Run(network(seed=5), acceleration_type=kind))
+
+
+def test_memory_is_taken_at_the_first_step(kind):
+    run = Run(acceleration_type=kind).train(1)
+    assert run.stats.history_bytes == run.train(30).stats.history_bytes >= run.weights.nbytes
+
+
+def test_parameters_that_share_memory_move_as_tied_ones_do(kind):
+    def train(tie):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Linear(5, 1)).double()
+        model[2].weight = tie(model[0].weight)
+        run = Run(model, lambda p: torch.optim.SGD(p, 0.02), acceleration_type=kind)
+        return run.train(20).model[0].weight
+
+    shared = train(lambda weight: nn.Parameter(weight.data))
+    torch.testing.assert_close(shared, train(lambda weight: weight), rtol=0, atol=1e-7)
