@@ -48,19 +48,3 @@ class DenseAnderson(Periodic):
             mix = torch.linalg.lstsq(residuals.diff(dim=1), residuals[:, -1:]).solution
             return weights - (residuals[:, 1:] @ mix).squeeze(1)
         return weights
-
-
-class OuterNesterov(Periodic):
-    """Treat each stride as one gradient of an outer SGD with Nesterov momentum."""
-
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, rate: float = 0.7, momentum: float = 0.5
-    ) -> None:
-        super().__init__(optimizer)
-        self._outer = parameters_to_vector(self._parameters).detach()
-        self._optimizer = torch.optim.SGD([self._outer], rate, momentum, nesterov=True)
-
-    def update(self, weights: Tensor) -> Tensor:
-        self._outer.grad = self._outer - weights
-        self._optimizer.step()
-        return self._outer

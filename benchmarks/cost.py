@@ -68,7 +68,7 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
             DenseAnderson(optimizer, stride=1)
             return optimizer
         dtype = torch.bfloat16 if variant == "bfloat16" else None
-        kind = "anderson" if variant == "anderson" else "auto"
+        kind = variant if variant in ("anderson", "identity", "outer_nesterov") else "auto"
         return accelerate(optimizer, kind, store_each_nth=1, history_dtype=dtype)
 
     @torch.no_grad()
@@ -92,7 +92,7 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
         descend()
         times.append(seconds(optimizer.step, device))
     extra = memory("VmHWM", device) - before
-    if variant != "dense" and stats(optimizer).jumps < 11:
+    if variant not in ("dense", "identity") and stats(optimizer).jumps < 11:
         raise RuntimeError(f"the timed steps did not all jump:\n{stats(optimizer)}")
 
     @torch.no_grad()
@@ -156,6 +156,8 @@ def run(device: str) -> dict[str, list[Row]]:
         measure("auto", resnet),
         measure("auto, bfloat16 history", resnet, "bfloat16"),
         measure("anderson (QR)", resnet, "anderson"),
+        measure("identity", resnet, "identity"),
+        measure("outer_nesterov", resnet, "outer_nesterov"),
         measure("dense stack and lstsq", resnet, "dense"),
     ]
     if device == "cpu":

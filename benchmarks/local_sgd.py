@@ -5,12 +5,8 @@ from pathlib import Path
 from statistics import median
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from aadl_dist import accelerate, averaged_weights, stats
-from benchmarks.baselines import OuterNesterov
+from aadl_dist import accelerate, averaged_weights
 from benchmarks.noisy import held_out_loss, make_optimizer
 from benchmarks.noisy_tasks import TASKS, loss_on
 from benchmarks.ranks import run_on_ranks
@@ -19,16 +15,13 @@ from benchmarks.reporting import Row
 RANKS = 4
 STEPS = 1000
 OWN_SHARE = 0.9
-METHODS = ("averaging alone", "auto", "textbook", "outer Nesterov 0.5", "outer Nesterov 0.9")
+KINDS = ("identity", "auto", "outer_nesterov")
+# The inner optimizer, and the steps between syncs.
+SETTINGS = (("SGD", 10), ("SGD", 50), ("AdamW", 10), ("AdamW", 50))
 
 
-class SharedOuterNesterov(OuterNesterov):
-    def update(self, weights: Tensor) -> Tensor:
-        dist.all_reduce(weights)
-        return super().update(weights / RANKS)
-
-
-def train(root: Path, method: str, seed: int, rank: int) -> Row:
+def train(root: Path, inner: str, stride: int, kind: str, seed: int, rank: int) -> list[float]:
+    """The held-out loss of the raw weights and of the averaged ones."""
     task = TASKS["fashion"]
     (inputs, targets), held_out = task.load(root)
     torch.manual_seed(seed)
@@ -38,34 +31,27 @@ def train(root: Path, method: str, seed: int, rank: int) -> Row:
     )
     mine = (owners == rank).nonzero().flatten()
     optimizer = make_optimizer(task, model, "constant")
-    kind = {"averaging alone": "identity", "auto": "auto", "textbook": "anderson"}.get(method)
-    if kind:
-        accelerate(optimizer, kind, local_sgd=True)
-    else:
-        SharedOuterNesterov(optimizer, momentum=float(method.split()[-1]))
-    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
-    for step in range(1, STEPS + 1):
+    if inner == "AdamW":
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    accelerate(optimizer, kind, store_each_nth=stride, local_sgd=True)
+    for _ in range(STEPS):
         batch = mine[torch.randint(len(mine), (task.batch,))]
         optimizer.zero_grad()
         loss_on(model, inputs[batch], targets[batch]).backward()
         optimizer.step()
-        if step % 10 == 0:
-            ema.update_parameters(model)
-    row = {"held-out loss": held_out_loss(model, held_out), "its EMA": held_out_loss(ema, held_out)}
-    if kind:
-        with averaged_weights(optimizer):
-            row["averaged_weights"] = held_out_loss(model, held_out)
-        row["jumps"] = stats(optimizer).jumps
-    return row
+    raw = held_out_loss(model, held_out)
+    with averaged_weights(optimizer):
+        return [raw, held_out_loss(model, held_out)]
 
 
 def run(seeds: range, root: Path) -> dict[str, list[Row]]:
     TASKS["fashion"].load(root)
     rows = []
-    for method in METHODS:
-        results = [run_on_ranks(RANKS, partial(train, root, method, s), 600)[0] for s in seeds]
-        row: Row = {"method": method}
-        for column in ("held-out loss", "its EMA", "averaged_weights", "jumps"):
-            row[column] = median(r[column] for r in results) if column in results[0] else ""
-        rows.append(row)
-    return {"Local SGD on skewed Fashion-MNIST": rows}
+    for inner, stride in SETTINGS:
+        row: Row = {"inner optimizer": inner, "stride": stride}
+        for kind in KINDS:
+            jobs = (partial(train, root, inner, stride, kind, seed) for seed in seeds)
+            raw, averaged = zip(*(run_on_ranks(RANKS, job, 600)[0] for job in jobs), strict=True)
+            row[kind] = median(raw)
+        rows.append(row | {"its averaged_weights": median(averaged)})
+    return {"Held-out loss under local SGD on skewed Fashion-MNIST": rows}

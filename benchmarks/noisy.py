@@ -1,7 +1,6 @@
 """Mini-batch training: that the defaults do no harm, and what the averaged weights give."""
 
 import math
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -12,7 +11,6 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from aadl_dist import accelerate, averaged_weights, stats
-from benchmarks.baselines import DenseAnderson, OuterNesterov
 from benchmarks.noisy_tasks import TASKS, Data, NoisyTask, loss_on
 from benchmarks.reporting import Row, in_parallel
 
@@ -22,14 +20,20 @@ EMA_DECAYS = (0.99, 0.997, 0.999)
 # The batch and steps of the large-batch runs. The transformer's 128 windows are 4096 characters.
 LARGE_BATCH = {"fashion": (4096, 1000), "cifar": (4096, 150), "characters": (128, 500)}
 SETTINGS = ("constant", "decay", "momentum 0.99", "batch 4096")
-RIVALS = ("textbook", "dense", "outer Nesterov")
+OPTIONS: dict[str, Row] = {
+    "auto": {},
+    "textbook": {"acceleration_type": "anderson"},
+    "identity": {"acceleration_type": "identity"},
+    "outer Nesterov": {"acceleration_type": "outer_nesterov"},
+}
+# Where the rate is constant or decays. The other two settings try only the default.
+OUTER_SETTINGS = SETTINGS[:2]
 
 
 @dataclass
 class Result:
     final: float = math.nan
     jumps: int = 0
-    warned: bool = False
     curves: dict[str, list[float]] = field(default_factory=dict)
 
 
@@ -57,15 +61,8 @@ def train(task: NoisyTask, root: Path, setting: str, method: str, seed: int) -> 
     torch.manual_seed(seed)
     model = task.build()
     optimizer = make_optimizer(task, model, setting)
-    options: dict[str, Row] = {
-        "auto": {},
-        "hidden": {"store_each_nth": 10},
-        "textbook": {"acceleration_type": "anderson"},
-    }
-    if method in options:
-        accelerate(optimizer, model=model, **options[method])
-    elif method != "plain":
-        {"dense": DenseAnderson, "outer Nesterov": OuterNesterov}[method](optimizer)
+    if method != "plain":
+        accelerate(optimizer, model=model, **OPTIONS[method])
 
     def factor(step: int) -> float:
         return min(1, (step + 1) / WARM_UP) * (
@@ -73,7 +70,7 @@ def train(task: NoisyTask, root: Path, setting: str, method: str, seed: int) -> 
         )
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-    with_curves = setting == "constant" and method in ("plain", "auto")
+    with_curves = setting == "constant" and method in ("plain", "auto", "identity")
     averages = {
         f"EMA {decay}": AveragedModel(
             model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True
@@ -85,26 +82,23 @@ def train(task: NoisyTask, root: Path, setting: str, method: str, seed: int) -> 
     def note(name: str, evaluated: nn.Module) -> None:
         result.curves.setdefault(name, []).append(held_out_loss(evaluated, held_out))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for step in range(1, task.steps + 1):
-            batch = torch.randint(len(inputs), (task.batch,))
-            optimizer.zero_grad()
-            loss_on(model, inputs[batch], targets[batch]).backward()
-            optimizer.step()
-            schedule.step()
-            for average in averages.values():
-                average.update_parameters(model)
-            if with_curves and step % (task.steps // EVALUATIONS) == 0:
-                if method == "plain":
-                    for name, evaluated in {"plain": model, **averages}.items():
-                        note(name, evaluated)
-                else:
-                    with averaged_weights(optimizer):
-                        note("averaged_weights", model)
+    for step in range(1, task.steps + 1):
+        batch = torch.randint(len(inputs), (task.batch,))
+        optimizer.zero_grad()
+        loss_on(model, inputs[batch], targets[batch]).backward()
+        optimizer.step()
+        schedule.step()
+        for average in averages.values():
+            average.update_parameters(model)
+        if with_curves and step % (task.steps // EVALUATIONS) == 0:
+            if method == "plain":
+                for name, evaluated in {"plain": model, **averages}.items():
+                    note(name, evaluated)
+            else:
+                with averaged_weights(optimizer):
+                    note("averaged_weights", model)
     result.final = held_out_loss(model, held_out)
-    result.jumps = stats(optimizer).jumps if method in options else 0
-    result.warned = any("uphill" in str(warning.message) for warning in caught)
+    result.jumps = stats(optimizer).jumps if method in OPTIONS else 0
     return result
 
 
@@ -119,7 +113,7 @@ def run(folder: Path, seeds: range, workers: int, roots: dict[str, Path]) -> dic
     for name, root in roots.items():
         TASKS[name].load(root)  # once, before the workers fork
     variants = [(setting, method) for setting in SETTINGS for method in ("plain", "auto")]
-    variants += [("momentum 0.99", "hidden"), *(("decay", rival) for rival in RIVALS)]
+    variants += [("constant", "identity"), *((s, "outer Nesterov") for s in OUTER_SETTINGS)]
     jobs = [(n, roots[n], *variant, s) for n in roots for variant in variants for s in seeds]
     results = in_parallel(_job, jobs, workers)
 
@@ -137,14 +131,13 @@ def run(folder: Path, seeds: range, workers: int, roots: dict[str, Path]) -> dic
             "plain loss": median(r.final for r in runs(name, setting, "plain")),
             "change (range)": change(name, setting, method),
             "jumps": median(r.jumps for r in runs(name, setting, method)),
-            "runs that warned": sum(r.warned for r in runs(name, setting, method)),
         }
 
     curves = {
         name: [
             p.curves | a.curves
             for p, a in zip(
-                runs(name, "constant", "plain"), runs(name, "constant", "auto"), strict=True
+                runs(name, "constant", "plain"), runs(name, "constant", "identity"), strict=True
             )
         ]
         for name in roots
@@ -156,12 +149,12 @@ def run(folder: Path, seeds: range, workers: int, roots: dict[str, Path]) -> dic
         dict.fromkeys(averaging[0], "") | {"task": "geometric mean", "speed-up": overall}
     )
     return {
-        "Final held-out loss against plain": [harm(n, s, "auto") for n in roots for s in SETTINGS],
-        "Momentum 0.99 with store_each_nth=10": [harm(n, "momentum 0.99", "hidden") for n in roots],
+        '"auto": final held-out loss against plain': [
+            harm(n, s, "auto") for n in roots for s in SETTINGS
+        ],
         "averaged_weights at a constant rate": averaging,
-        "Other methods under decay, against plain": [
-            {"task": name} | {rival: change(name, "decay", rival) for rival in RIVALS}
-            for name in roots
+        '"outer_nesterov" on one process': [
+            harm(name, setting, "outer Nesterov") for name in roots for setting in OUTER_SETTINGS
         ],
     }
 

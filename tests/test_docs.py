@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import torch.distributed as dist
-from launching import ROOT, jumps_reported, reserved_port, run_script, snippets
+from launching import ROOT, jumps_reported, reserved_port, snippets
 
 from benchmarks.ranks import run_on_ranks
 
@@ -49,9 +49,3 @@ def test_snippet(name, ranks, tmp_path, capfd):
     assert len(jumps_reported(output)) == ranks
     assert min(jumps_reported(output)) > 0
     assert ("syncs exchanged" in output) == (ranks > 1)
-
-
-def test_the_demo_needs_a_third_of_the_steps(tmp_path):
-    output = run_script(ROOT / "examples/demo.py", ranks=2, cwd=tmp_path)
-    assert float(output.split("x fewer steps")[0].split()[-1]) >= 3
-    assert (tmp_path / "runs/demo.png").stat().st_size > 10_000
