@@ -23,7 +23,6 @@ SETTINGS = ("constant", "decay", "momentum 0.99", "batch 4096")
 OPTIONS: dict[str, Row] = {
     "auto": {},
     "textbook": {"acceleration_type": "anderson"},
-    "identity": {"acceleration_type": "identity"},
     "outer Nesterov": {"acceleration_type": "outer_nesterov"},
 }
 # Where the rate is constant or decays. The other two settings try only the default.
@@ -61,8 +60,10 @@ def train(task: NoisyTask, root: Path, setting: str, method: str, seed: int) -> 
     torch.manual_seed(seed)
     model = task.build()
     optimizer = make_optimizer(task, model, setting)
-    if method != "plain":
-        accelerate(optimizer, model=model, **OPTIONS[method])
+    with_curves = setting == "constant" and method == "plain"
+    # "identity" leaves the raw weights to the plain optimizer, bit for bit.
+    if method != "plain" or with_curves:
+        accelerate(optimizer, model=model, **OPTIONS.get(method, {"acceleration_type": "identity"}))
 
     def factor(step: int) -> float:
         return min(1, (step + 1) / WARM_UP) * (
@@ -70,12 +71,11 @@ def train(task: NoisyTask, root: Path, setting: str, method: str, seed: int) -> 
         )
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-    with_curves = setting == "constant" and method in ("plain", "auto", "identity")
     averages = {
         f"EMA {decay}": AveragedModel(
             model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True
         )
-        for decay in (EMA_DECAYS if with_curves and method == "plain" else ())
+        for decay in (EMA_DECAYS if with_curves else ())
     }
     result = Result()
 
@@ -91,12 +91,10 @@ def train(task: NoisyTask, root: Path, setting: str, method: str, seed: int) -> 
         for average in averages.values():
             average.update_parameters(model)
         if with_curves and step % (task.steps // EVALUATIONS) == 0:
-            if method == "plain":
-                for name, evaluated in {"plain": model, **averages}.items():
-                    note(name, evaluated)
-            else:
-                with averaged_weights(optimizer):
-                    note("averaged_weights", model)
+            for name, evaluated in {"plain": model, **averages}.items():
+                note(name, evaluated)
+            with averaged_weights(optimizer):
+                note("averaged_weights", model)
     result.final = held_out_loss(model, held_out)
     result.jumps = stats(optimizer).jumps if method in OPTIONS else 0
     return result
@@ -113,7 +111,7 @@ def run(folder: Path, seeds: range, workers: int, roots: dict[str, Path]) -> dic
     for name, root in roots.items():
         TASKS[name].load(root)  # once, before the workers fork
     variants = [(setting, method) for setting in SETTINGS for method in ("plain", "auto")]
-    variants += [("constant", "identity"), *((s, "outer Nesterov") for s in OUTER_SETTINGS)]
+    variants += [(setting, "outer Nesterov") for setting in OUTER_SETTINGS]
     jobs = [(n, roots[n], *variant, s) for n in roots for variant in variants for s in seeds]
     results = in_parallel(_job, jobs, workers)
 
@@ -133,15 +131,7 @@ def run(folder: Path, seeds: range, workers: int, roots: dict[str, Path]) -> dic
             "jumps": median(r.jumps for r in runs(name, setting, method)),
         }
 
-    curves = {
-        name: [
-            p.curves | a.curves
-            for p, a in zip(
-                runs(name, "constant", "plain"), runs(name, "constant", "identity"), strict=True
-            )
-        ]
-        for name in roots
-    }
+    curves = {name: [r.curves for r in runs(name, "constant", "plain")] for name in roots}
     _plot(curves, folder / "noisy.png")
     averaging = [{"task": name, **_averaging(by_seed)} for name, by_seed in curves.items()]
     overall = geometric_mean(row["speed-up"] for row in averaging)
