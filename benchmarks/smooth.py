@@ -155,7 +155,6 @@ def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
 
     held_out = [case for case in tuned if case[0] in HELD_OUT]
     plot(suite + held_out, 3, "smooth.png")
-    plot([suite[0], suite[4], suite[10]], 3, "convergence.png")
     return {
         "Smooth suite: speed-up over the plain optimizer": rows(suite),
         "The same tasks at the plain optimizer's best rate": rows(
@@ -165,15 +164,24 @@ def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
     }
 
 
-def draw(axis: Any, curves: dict[str, Curve], title: str, in_seconds: bool = False) -> None:
+def draw(
+    axis: Any,
+    curves: dict[str, Curve],
+    title: str,
+    in_seconds: bool = False,
+    is_error: bool = False,
+) -> None:
     """The best loss so far, above the best of any method, which the log scale needs."""
-    floor = min(curve.best for curve in curves.values())
+    lowest = min(curve.best for curve in curves.values())
+    floor = 0.0 if is_error else lowest - 0.001 * abs(lowest)
+    leader = "quasi_newton" if "quasi_newton" in curves else "auto"
     for label, curve in curves.items():
-        excess = np.fmin.accumulate(curve.losses) - 0.999 * floor
+        excess = np.fmin.accumulate(curve.losses) - floor
         x = curve.seconds if in_seconds else np.arange(1, len(excess) + 1)
-        axis.semilogy(x, excess, label=label, linewidth=2.4 if label == "auto" else 1.2)
+        axis.semilogy(x, excess, label=label, linewidth=2.4 if label == leader else 1.2)
     xlabel = "seconds" if in_seconds else "gradient evaluations"
-    axis.set(title=title, xlabel=xlabel, ylabel="loss above the lowest")
+    ylabel = "relative error" if is_error else "loss above the lowest"
+    axis.set(title=title, xlabel=xlabel, ylabel=ylabel)
 
 
 def _name(case: Case) -> str:

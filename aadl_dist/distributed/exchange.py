@@ -58,6 +58,8 @@ class Exchange:
     def gradient(self, shard: Shard) -> Tensor:
         """Dense, and laid out as the shard is. The parameter's mesh may have to communicate."""
         parameter, gradient = shard.parameter, shard.parameter.grad
+        if shard.aliases:
+            return shard.gradient()
         if type(gradient) is Tensor and gradient.layout != torch.strided:
             return real_view(gradient.to_dense())
         if type(gradient) is Tensor and gradient.shape == shard.shape:

@@ -131,7 +131,8 @@ class QuasiNewton(Method):
         moves = verdict.action != "leave"
         if moves and not measured.is_finite:
             objective.forget_non_finite(step.optimizer)
-        return Proposal(verdict.outcome, self._regime(), moves)
+        length = search.proposed if self._share else 0.0
+        return Proposal(verdict.outcome, self._regime(), moves, length=length)
 
     def move(self, step: Step) -> None:
         self.tensors.write(self._share)
@@ -161,7 +162,8 @@ class QuasiNewton(Method):
         gradient = G if verdict.accepts else G_ACCEPTED
         slopes = [products[gradient] for products in measured.with_moves]
         mixing = torch.from_numpy(pairs.mixing(slopes, search.stretch, search.gain))
-        tensors.mix(ranks, mixing, weight, self._lessons.take_refresh(), search.size)
+        refreshes = self._lessons.take_refresh()
+        tensors.mix(ranks, mixing, weight, refreshes, self._lessons.strength(search.size))
         limits = Limits(search.reach, search.pace, search.size, most_shards)
         return search.settle(tensors.bounds.allow(ranks, limits, is_probe=not pairs.rows))
 

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from aadl_dist.distributed.exchange import Exchange, is_flat, is_split, whole_shape
-from aadl_dist.methods.bfgs.whitening import Elementwise, Kronecker, block_size
+from aadl_dist.methods.bfgs.whitening import (
+    Covariance,
+    Elementwise,
+    Kronecker,
+    Strength,
+    block_size,
+)
 from aadl_dist.options import Options
 from aadl_dist.storage.shards import Shard
 from aadl_dist.storage.vectors import CPU_CHUNK, DEVICE_CHUNK, Slots
@@ -18,8 +24,11 @@ from aadl_dist.storage.vectors import CPU_CHUNK, DEVICE_CHUNK, Slots
 DECAY = 0.93
 # Pairs between eigendecompositions, once the moments have settled.
 REFRESH = 8
-# No direction counts as flatter than this share of the typical one.
-FLOOR = 0.04
+# The guess grows bolder as it learns, from the first value towards the second: bold early moves
+# end in poor minima, and only an ill-conditioned problem is still running late.
+EXPONENTS = (0.42, 0.72)
+FLOORS = (0.09, 0.025)  # no direction counts as flatter than this share of the typical one
+HALFWAY = 60
 
 # Each shard's part of the two working vectors, by its parameter's id.
 Views = dict[int, tuple[Tensor, Tensor]]
@@ -40,9 +49,15 @@ class Lessons:
         return 1 / self.total
 
     def take_refresh(self) -> bool:
-        due = self.count - self.refreshed_at >= min(REFRESH, max(1, self.count // 4))
+        due = self.count - self.refreshed_at >= min(REFRESH, max(1, self.count // REFRESH))
         self.refreshed_at = self.count if due else self.refreshed_at
         return due
+
+    def strength(self, size: float) -> Strength:
+        """For a model of `size` weights. It changes only with a refresh."""
+        progress = self.refreshed_at / (self.refreshed_at + HALFWAY)
+        floor = FLOORS[0] * (FLOORS[1] / FLOORS[0]) ** progress
+        return Strength(floor**2 / size, EXPONENTS[0] + (EXPONENTS[1] - EXPONENTS[0]) * progress)
 
 
 class Batch:
@@ -53,7 +68,13 @@ class Batch:
         shapes = [whole_shape(shard) for shard in shards]
         self._sizes = [shape.numel() for shape in shapes]
         matrix = _as_matrix(shards[0])
-        self.kernel = Kronecker(len(shards), *matrix, like) if matrix else Elementwise(shapes, like)
+        self.kernel: Elementwise | Covariance | Kronecker
+        if matrix is None:
+            self.kernel = Elementwise(shapes, like)
+        elif matrix[1] == 1:
+            self.kernel = Covariance(len(shards), matrix[0], like)
+        else:
+            self.kernel = Kronecker(len(shards), *matrix, like)
 
     def bind(self, views: Views) -> None:
         self._changes, self._targets = zip(
@@ -64,17 +85,20 @@ class Batch:
     def learn(self, ranks: Exchange, weight: float) -> None:
         self._learn(self._gather(ranks)[0], weight)
 
-    def whiten(self, ranks: Exchange, weight: float, refreshes: bool, floor: float) -> Tensor:
+    def whiten(self, ranks: Exchange, weight: float, refreshes: bool, strength: Strength) -> Tensor:
         kernel, (changes, targets) = self.kernel, self._gather(ranks)
         change = self._learn(changes, weight)
         if refreshes:
             del change  # each of these is as large as the batch
             kernel.refresh()
             change = kernel.rotate(_join(changes))
-        curvature = kernel.scales(floor).mul_(change).mul_(change).sum()
+        scales = kernel.scales(strength)
+        curvature = (change * scales).mul_(change).sum()
         del change
-        whitened = kernel.rotate_back(kernel.rotate(_join(targets)).mul_(kernel.scales(floor)))
-        parts = whitened.split_with_sizes(self._sizes)
+        target = kernel.rotate(_join(targets)).mul_(scales)
+        del scales
+        whitened = kernel.rotate_back(target)
+        parts = whitened.split_with_sizes(self._sizes) if len(targets) > 1 else (whitened,)
         if self.is_split:
             parts = tuple(map(ranks.own_part, self.shards, parts))
         torch._foreach_copy_(self._targets, parts)
@@ -132,15 +156,17 @@ class FirstGuess:
             batch.learn(ranks, weight)
 
     def whiten(
-        self, ranks: Exchange, weight: float, refreshes: bool, size: float
+        self, ranks: Exchange, weight: float, refreshes: bool, strength: Strength
     ) -> list[tuple[float, Tensor]]:
         """Learn, unless `weight` is 0, and multiply the second working vector by the guess H.
 
         Returns this rank's terms of y · H y for the first working vector, each with its share.
         """
-        floor = FLOOR**2 / size
         return [
-            (ranks.share_of_whole(batch.shards[0]), batch.whiten(ranks, weight, refreshes, floor))
+            (
+                ranks.share_of_whole(batch.shards[0]),
+                batch.whiten(ranks, weight, refreshes, strength),
+            )
             for batch in self._batches
         ]
 

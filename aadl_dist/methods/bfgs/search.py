@@ -29,6 +29,7 @@ STALL = 8
 SAME = 0.01
 # A move stays if the slope at its end is under this multiple of the descent at its start.
 OVERSHOOT = 0.8
+CLIPPED_OVERSHOOT = 0.3  # clipping hides how steep the far side is
 # The lowest point on a move's line is trusted between these multiples of the move.
 NEAREST, FARTHEST = 0.15, 2.5
 # A change so far beyond any curvature seen means that the loss itself has changed.
@@ -146,8 +147,10 @@ class Search:
             self.gain *= math.sqrt(math.sqrt(min(max(lowest, 0.3), 3.0)))
             self.gain = min(max(self.gain, GAINS[0]), GAINS[1])
 
+        is_clipped = abs(measured.norm(G) - self.steepest) < 1e-3 * self.steepest
+        overshoot = CLIPPED_OVERSHOOT if is_clipped else OVERSHOOT
         # By the trapezoid rule the loss has fallen.
-        if credible and after < -OVERSHOOT * before and not self._loss_rose(measured, before):
+        if credible and after < -overshoot * before and not self._loss_rose(measured, before):
             row = pairs.add(measured) if usable else None
             pairs.drop_lead()
             if NEAREST < lowest < FARTHEST:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from aadl_dist.methods.bfgs.bounds import Bounds
 from aadl_dist.methods.bfgs.first_guess import FirstGuess
 from aadl_dist.methods.bfgs.pairs import Measurement
 from aadl_dist.methods.bfgs.transfers import weighted_sum, widest_dtype
+from aadl_dist.methods.bfgs.whitening import Strength
 from aadl_dist.methods.bfgs.workspace import Terms, Workspace
 from aadl_dist.methods.window import Array
 from aadl_dist.options import Options
@@ -47,8 +49,9 @@ class Tensors:
             for part in space.measure(lead, counts)
         )
         sums = weighted_sum(terms, Measurement.length_for(self._capacity), self._device)
-        last = sums.new_zeros(1) if loss is None else loss.to(sums).view(1)
-        return torch.cat([sums, last]).numpy(force=True)
+        if loss is None:
+            return np.append(sums.numpy(force=True), 0.0)
+        return torch.cat([sums, loss.to(sums).view(1)]).numpy(force=True)
 
     def update(self, row: int | None, lead: Terms, accepts: bool, retreats: bool) -> None:
         for space in self._spaces:
@@ -64,15 +67,16 @@ class Tensors:
             space.show_change(row, length)
 
     def mix(
-        self, ranks: Exchange, mixing: Tensor, weight: float, refreshes: bool, size: float
+        self, ranks: Exchange, mixing: Tensor, weight: float, refreshes: bool, strength: Strength
     ) -> None:
         """Leave the move in the working vector. See `Pairs.mixing`, which spares a read here."""
         device, spaces = self._device, self._spaces
         mixing = mixing.to(device, widest_dtype(device))
+        explained = mixing[0, :-1]
         for space in spaces:
-            space.project(mixing[0, :-1])
+            space.project(explained)
         with torch.autocast(device.type, enabled=False):
-            curvatures = self.guess.whiten(ranks, weight, refreshes, size)
+            curvatures = self.guess.whiten(ranks, weight, refreshes, strength)
             terms = (
                 (ranks.share(space.bucket.sharding), part)
                 for space in spaces

@@ -41,14 +41,15 @@ class Workspace:
         self.first, self.second = bucket["work"]
         self.firsts, self.seconds = bucket.per_shard(self.first), bucket.per_shard(self.second)
         self.accepteds = bucket.per_shard(self.accepted)
+        self._zero = self.first.new_zeros(1)
         self._held = [False] * len(bucket.shards)
         self._are_plain = all(
             type(shard.parameter) in (Tensor, nn.Parameter) and not shard.parameter.is_complex()
             for shard in bucket.shards
         )
         # A pass makes several temporaries, which must stay small beside the model.
-        limit = CPU_CHUNK // 4 if self.first.device.type == "cpu" else DEVICE_CHUNK
-        length = min(limit, max(limit // 4, bucket.size // 8))
+        limit = CPU_CHUNK if self.first.device.type == "cpu" else DEVICE_CHUNK
+        length = min(limit // 2, max(limit // 16, bucket.size // 8))
         vectors = (self.first, self.second, self.accepted, self.gradient)
         matrices = (self._moves, self._changes)
         self._chunks = list(
@@ -78,15 +79,15 @@ class Workspace:
         results = []
         for weights, gradient, accepted, before, moves, changes in self._chunks:
             rows = torch.stack([gradient, gradient, before, weights, weights, weights])
-            change, _, _, move, displacement, _ = rows
+            change, _, _, move, displacement, _ = rows.unbind()
             change.sub_(before)
             move.copy_(displacement.sub_(accepted))
             _subtract(move, change, moves, changes, lead)
             products = torch.mm(rows, rows.T), torch.mm(moves.to(rows.dtype), rows[:3].T)
-            size = rows.new_zeros(1)
+            size = self._zero
             if counts:
                 # The padding of flat shards has neither a value nor a gradient.
-                size += weights.logical_or(gradient).sum()
+                size = size + weights.logical_or(gradient).sum()
             results.append(torch.cat([products[0].view(-1), products[1].view(-1), size]))
         return results
 
@@ -101,7 +102,7 @@ class Workspace:
         self.gradient.copy_(self.second)
 
     def show_change(self, row: int, length: float) -> None:
-        self.first.copy_(self._changes[row]).div_(length)
+        torch.div(self._changes[row], length, out=self.first)
 
     def project(self, coefficients: Tensor) -> None:
         """The gradient, less what the stored changes explain."""
