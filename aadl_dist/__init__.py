@@ -1,6 +1,6 @@
 """Anderson acceleration for any PyTorch optimizer, sharded or not.
 
-The names below are the public interface. Everything in the submodules is private.
+The names below, and the two callbacks in `integrations`, are the public interface.
 """
 
 from aadl_dist.api import (

@@ -51,7 +51,7 @@ class Stats:
         averages = f", {self.averages} moving averages" if self.averages else ""
         lines = [
             f"aadl_dist: {self.jumps} jumps{averages} in {self.steps} steps (stride {self.stride})",
-            f"  now: {self.regime}. {REGIMES.get(self.regime, '')}",
+            f"  regime: {self.regime}. {REGIMES.get(self.regime, '')}",
         ]
         skips = (
             (cause, n, SKIP_CAUSES.get(cause, cause)) for cause, n in self.skipped.items() if n

@@ -2,6 +2,9 @@
 
 import base64
 import io
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -38,10 +41,31 @@ def as_text(values: Named) -> str:
 
 def from_text(text: str, model: nn.Module | None) -> Named:
     arrays = np.load(io.BytesIO(base64.b64decode(text))) if text else {}
-    # Format 1 has no names, but every floating-point buffer in order.
-    names = {f"arr_{index}": name for index, name in enumerate(_floating_buffers(model))}
-    names = names if names.keys() == arrays.keys() else {}
-    return {names.get(key, key): torch.from_numpy(array) for key, array in arrays.items()}
+    values = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    return cast(Named, _InOrder(list(values.values()), model)) if "arr_0" in values else values
+
+
+class _InOrder(Mapping[str, Tensor]):
+    """Format 1 has no names. They are found on first use, since a pickle's model may come later."""
+
+    def __init__(self, values: list[Tensor], model: nn.Module | None) -> None:
+        self._values, self._model = values, model
+
+    @cached_property
+    def _named(self) -> Named:
+        names = _floating_buffers(self._model)
+        return (
+            dict(zip(names, self._values, strict=True)) if len(names) == len(self._values) else {}
+        )
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._named[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named)
+
+    def __len__(self) -> int:
+        return len(self._named)
 
 
 def _floating_buffers(model: nn.Module | None) -> Named:

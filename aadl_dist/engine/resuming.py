@@ -25,7 +25,7 @@ class Resumption:
         self, checksums: dict[int, Tensor], raw: Raw | None, lacks_shown: bool, layout: Layout
     ) -> None:
         self.checksums, self.raw, self.lacks_shown = checksums, raw, lacks_shown
-        self._modes = _modes(layout)
+        self._modes, self._statistics_are_back = _modes(layout), False
         self._matched_at_load = raw is None and self._matches(layout)
 
     def belongs_to_weights(self, layout: Layout) -> bool:
@@ -50,7 +50,10 @@ class Resumption:
                 if self.lacks_shown:
                     slots[id(parameter)][shown].copy_(real_view(parameter))
                 real_view(parameter).copy_(self.raw.weights[id(parameter)])
-        write_statistics(model, self.raw.statistics)
+        # Raw weights that equal the averaged ones match again after the first training forward.
+        if changes or not self._statistics_are_back:
+            write_statistics(model, self.raw.statistics)
+        self._statistics_are_back = True
         torch.clear_autocast_cache()
         self.lacks_shown = False
         return changes

@@ -21,7 +21,7 @@ from aadl_dist.storage.vectors import Bucket, Vector
 # The rate and the momentum. A mean over replicas is a short and quiet step, which can bear far
 # more momentum than one optimizer's own, whose rate is already tuned.
 UNDER_LOCAL_SGD = (0.7, 0.9)
-OTHERWISE = (0.8, 0.3)
+OTHERWISE = (0.7, 0.3)
 # A change this many times longer than recent ones is a load, and no gradient.
 SURPRISE = 20.0
 REACH_DECAY = 0.9
