@@ -1,13 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# The loopback address, because --standalone stalls on a host name that does not resolve.
-TORCHRUN = $(BIN)/torchrun --standalone --local-addr=127.0.0.1
 
 .PHONY: demo test bench notebooks
 
 demo: $(VENV)/examples.installed
-	OMP_NUM_THREADS=1 $(TORCHRUN) --nproc-per-node=2 examples/demo.py
+	OMP_NUM_THREADS=1 $(BIN)/python examples/demo.py
 
 test: $(VENV)/test.installed
 	$(BIN)/ruff check .

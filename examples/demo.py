@@ -1,99 +1,134 @@
-"""Logistic regression on scikit-learn's digits, full batch, sharded with ZeRO.
+"""Four ways to train the physics-informed net of pinn/main.py, from the same initial weights.
 
-Run it with `make demo`, or `torchrun --standalone --nproc-per-node=2 examples/demo.py`.
+Run it with `make demo`. Under torchrun the points are split over the ranks, and ZeRO shards every
+optimizer but L-BFGS, which cannot be.
 """
 
-import os
-import sys
+import argparse
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
 import torch.distributed as dist
-from sklearn.datasets import load_digits
+from pinn.main import Poisson, collocation_points, joined, on_grid, positive
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import accelerate, stats
 
-STEPS = 1500
-RATES = (4.0, 8.0, 16.0)
+POINTS = 256
+RATES = (0.01, 0.03, 0.1)
 PLOT = Path("runs/demo.png")
 
 
-def train(rate: float, accelerated: bool) -> tuple[np.ndarray, np.ndarray, str]:
-    """The loss and the seconds elapsed at each step, and the accelerator's report."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    all_images, all_labels = load_digits(return_X_y=True)
-    images = torch.tensor(all_images[rank::ranks] / 16, dtype=torch.float32)
-    labels = torch.tensor(all_labels[rank::ranks])
+class Curve(NamedTuple):
+    """After each gradient evaluation: the lowest error so far, and the CPU time of training."""
 
+    errors: np.ndarray
+    seconds: np.ndarray
+    report: str
+
+
+def make_optimizer(method: str, rate: float, model: Poisson, ranks: int) -> torch.optim.Optimizer:
+    if method == "L-BFGS":
+        # With 100 pairs, a line search, and no tolerance that would stop it early.
+        return torch.optim.LBFGS(
+            model.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
+        )
+    optimizer = (
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=rate)
+        if ranks > 1
+        else torch.optim.Adam(model.parameters(), rate)
+    )
+    return optimizer if method == "Adam" else accelerate(optimizer, method)
+
+
+def train(method: str, steps: int, rank: int, ranks: int, rate: float = 1e-3) -> Curve:
     torch.manual_seed(0)
-    layer = torch.nn.Linear(64, 10)
-    model = DistributedDataParallel(layer)
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=rate)
-    if accelerated:
-        accelerate(optimizer)
+    model, points = Poisson(), collocation_points(POINTS)[rank::ranks]
+    residuals = DistributedDataParallel(model) if ranks > 1 else model
+    optimizer = make_optimizer(method, rate, model, ranks)
+    records: list[tuple[float, float]] = []
+    start = time.process_time()
 
-    losses, seconds, start = [], [], time.perf_counter()
-    for _ in range(STEPS):
+    def closure() -> Any:
+        nonlocal start
         optimizer.zero_grad()
-        loss = cross_entropy(model(images), labels, reduction="sum") * ranks / len(all_labels)
-        loss = loss + 0.5e-4 * layer.weight.square().sum()
+        loss = residuals(points).square().sum() * ranks / POINTS
         loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - start)
-    total = torch.tensor(losses)
-    dist.all_reduce(total)
-    return total.numpy() / ranks, np.array(seconds), str(stats(optimizer)) if accelerated else ""
+        if ranks > 1 and method == "L-BFGS":  # its line search must go alike on all ranks
+            dist.all_reduce(loss := loss.detach() / ranks)
+        spent = time.process_time() - start
+        records.append((on_grid(model, 20)[2], spent))
+        start = time.process_time() - spent  # scoring is no part of training
+        return loss
+
+    while len(records) < steps:
+        if method == "L-BFGS":
+            optimizer.step(closure)
+        else:
+            closure()
+            optimizer.step()
+    errors, seconds = np.array(records[:steps]).T
+    report = str(stats(optimizer)) if method == "quasi_newton" else ""
+    return Curve(np.fmin.accumulate(errors), seconds, report)
+
+
+def compare(steps: int, rank: int, ranks: int) -> dict[str, Curve]:
+    def run(label: str, method: str, **options: float) -> Curve:
+        curve = train(method, steps, rank, ranks, **options)
+        if rank == 0:
+            print(f"  {label:26} {curve.errors[-1]:.1e} in {curve.seconds[-1]:4.1f} s", flush=True)
+        return curve
+
+    if rank == 0:
+        print(f"Poisson's equation in 2-D. Lowest relative error in {steps} gradient evaluations:")
+    curves = {"quasi_newton": run("quasi_newton, untuned", "quasi_newton")}
+    curves["L-BFGS"] = run("L-BFGS", "L-BFGS")
+    adams = {rate: run(f"Adam at rate {rate}", "Adam", rate=rate) for rate in RATES}
+    best = min(RATES, key=lambda rate: adams[rate].errors[-1])
+    curves["auto"] = run(f"auto, on Adam at {best}", "auto", rate=best)
+    return curves | {"tuned Adam": adams[best]}
+
+
+def print_costs(curves: dict[str, Curve], rival: str) -> None:
+    target = curves[rival].errors[-1]
+    print(f"\nTo reach the lowest error of {rival}, {target:.1e}:")
+    for name, curve in curves.items():
+        if len(reached := np.flatnonzero(curve.errors <= target)):
+            print(f"  {name:13} {reached[0] + 1:5} evaluations {curve.seconds[reached[0]]:6.2f} s")
+        else:
+            print(f"  {name:13} not reached")
+
+
+def draw(curves: dict[str, Curve]) -> None:
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained", sharey=True)
+    for name, (errors, seconds, _) in curves.items():
+        style = {"label": name, "linewidth": 2.5 if name == "quasi_newton" else 1.3}
+        left.semilogy(np.arange(1, len(errors) + 1), errors, **style)
+        right.semilogy(seconds, errors, **style)
+    left.set(xlabel="gradient evaluations", ylabel="lowest error against the true solution")
+    right.set(xlabel="CPU seconds")
+    right.legend()
+    figure.suptitle("A physics-informed net for Poisson's equation in 2-D")
+    PLOT.parent.mkdir(exist_ok=True)
+    figure.savefig(PLOT, dpi=100)
 
 
 def main() -> None:
-    if "RANK" not in os.environ:
-        sys.exit(__doc__)
-    dist.init_process_group("gloo")
-    is_first = dist.get_rank() == 0
-    plain_runs = {}
-    for rate in RATES:
-        plain_runs[rate] = train(rate, accelerated=False)
-        if is_first:
-            print(
-                f"plain SGD at rate {rate:4g}: best loss {plain_runs[rate][0].min():.6f}",
-                flush=True,
-            )
-    best = min(RATES, key=lambda rate: plain_runs[rate][0].min())
-    runs = {"plain": plain_runs[best], "accelerated": train(best, accelerated=True)}
-    dist.destroy_process_group()
-    if not is_first:
-        return
-
-    target = 1.001 * runs["plain"][0].min()
-    floor = 0.9999 * min(losses.min() for losses, _, _ in runs.values())
-    print(f"\nAt the best rate, {best:g}, to a loss of {target:.6f} (within 0.1% of plain's best):")
-    steps = {}
-    for name, (losses, seconds, _) in runs.items():
-        plt.semilogy(np.arange(1, STEPS + 1), losses - floor, label=name)
-        if losses.min() > target:
-            print(f"  {name:12} never")
-            continue
-        steps[name] = int(np.argmax(losses <= target)) + 1
-        print(f"  {name:12} {steps[name]:5} steps {seconds[steps[name] - 1]:6.2f} s")
-    if len(steps) == 2:
-        print(f"  {steps['plain'] / steps['accelerated']:.1f}x fewer steps")
-    print(f"\n{runs['accelerated'][2]}")
-
-    plt.axhline(target - floor, color="grey", linestyle=":", label="target")
-    plt.gca().set(
-        xlabel="steps", ylabel="loss above the lowest", title=f"Digits, ZeRO, SGD at {best:g}"
-    )
-    plt.legend()
-    PLOT.parent.mkdir(exist_ok=True)
-    plt.savefig(PLOT, dpi=120)
-    print(f"\nThe curves are in {PLOT}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=positive, default=400, help="gradient evaluations per run")
+    steps = parser.parse_args().steps
+    with joined() as (rank, ranks):
+        curves = compare(steps, rank, ranks)
+    if rank == 0:
+        print_costs(curves, "tuned Adam")
+        print_costs(curves, "L-BFGS")
+        draw(curves)
+        print(f"\n{curves['quasi_newton'].report}\n\nThe curves are in {PLOT}")
 
 
 if __name__ == "__main__":

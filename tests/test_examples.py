@@ -72,6 +72,28 @@ def test_fitting_cifars_head_under_torchrun_from_its_folder(data):
     assert_jumps_paid(data.parent / "out")
 
 
+def test_quasi_newton_fits_the_head_at_a_rate_far_too_low_and_resumes(data):
+    flags = "--head-only --acceleration-type quasi_newton --epochs 20 --eval-every 5 --layout zero"
+    commands = ("--output unbroken --compare", "--max-steps 10", "--resume")
+    train(CIFAR, data, *(f"{flags} {command}" for command in commands), ranks=2)
+    plain, ours = (metrics(data.parent / "unbroken", name) for name in ("plain", "accelerated"))
+    assert ours[-1]["train_loss"] < 0.2 * plain[-1]["train_loss"]
+    assert metrics(data.parent / "out") == ours
+
+
+def test_outer_nesterov_speeds_up_slow_local_sgd_and_resumes_between_syncs(data):
+    flags = (
+        "--layout local --acceleration-type outer_nesterov --store-each-nth 2 --epochs 4 "
+        "--eval-every 7 --lr 0.001 --momentum 0 --schedule constant"
+    )
+    commands = ("--output unbroken --compare", "--max-steps 7", "--resume")
+    train(CIFAR, data, *(f"{flags} {command}" for command in commands), ranks=2)
+    plain, ours = (metrics(data.parent / "unbroken", name) for name in ("plain", "accelerated"))
+    assert ours[-1]["jumps"] == 6
+    assert ours[-1]["train_loss"] < 0.9 * plain[-1]["train_loss"]
+    assert metrics(data.parent / "out") == ours
+
+
 def test_the_flags_of_the_outer_step_go_to_the_accelerated_run_only_when_typed(monkeypatch):
     def parsed(line):
         monkeypatch.setattr(sys, "argv", ["main.py", "--layout=local", *line.split()])
