@@ -11,16 +11,26 @@ SKIP_CAUSES = {
     "non_finite": "NaN or infinity",
     "rejected": "the trial's loss did not fall",
     "no_loss": "the trial returned no loss",
+    "no_memory": "a rank ran out of memory while recording",
+    "turning": "the weights were circling, as in a game",
+    "taken_back": "the next step's gradient or loss condemned the jump",
+    "runaway": "paused after jumps were taken back",
+    "erased": "paused after jumps were overwritten",
+    "manifold": "every parameter lies on a manifold",
 }
 
 REGIMES = {
     "starting": "Too few stored iterates to tell yet.",
     "smooth": "Strides agree, so jumps are being made. Compare with a plain run to see the gain.",
-    "noisy": "Strides disagree, as on mini-batches or after convergence, so jumps would not help. "
-    "Try evaluating under averaged_weights().",
+    "noisy": "Strides disagree, as on mini-batches or after convergence.",
     "coasting": "Momentum outlasts the stride, so jumps are paused. Raise store_each_nth.",
+    "turning": "The weights circle, as in a game, where jumps would spiral outwards.",
+    "runaway": "Jumps raised the loss, so they were taken back and are made more rarely.",
+    "erased": "Something overwrites the weights after a jump, such as master weights.",
+    "manifold": "Every parameter lies on a manifold, which a jump would leave.",
     "stalled": "The weights have stopped moving, so there is nothing to accelerate.",
     "diverged": "The weights hold NaN or infinity.",
+    "outer steps": "Each sync takes an outer step with Nesterov momentum.",
     "off": "acceleration_type='identity' makes no jumps.",
 }
 

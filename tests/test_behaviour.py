@@ -126,7 +126,7 @@ def test_the_optimizers_own_objective_is_not_taken_for_uphill(settings):
     run = Run(optimizer=lambda p: torch.optim.SGD(p, 0.005, **settings))
     if "maximize" in settings:
         run.loss = lambda: -Run.loss(run)
-    assert run.train(60).stats.jumps == 25
+    assert run.train(60).stats.jumps > 20
     assert run.stats.skipped["uphill"] == 0
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from aadl_dist.methods.base import Step
+from aadl_dist.methods.guarded import GUARD_NUMBERS
 from aadl_dist.methods.secant import Totals
 from aadl_dist.methods.textbook import Textbook, column_scale
 from aadl_dist.methods.window import Array, Window, merge_triangles
@@ -20,10 +21,13 @@ class Anderson(Textbook):
         self.summary_size += self.history.capacity**2
 
     def own_summary(self, step: Step) -> Array:
-        return self.history.triangle(step.ranks.share)
+        triangle = self.history.triangle(step.ranks.share)
+        return np.concatenate([super().own_summary(step), triangle.ravel()])
 
     def solve(self, window: Window, totals: Totals) -> Array:
-        triangles = totals.own.reshape(len(totals.own), self.history.capacity, -1)
+        triangles = totals.own[:, GUARD_NUMBERS:].reshape(
+            len(totals.own), self.history.capacity, -1
+        )
         triangle = triangles[0] if len(triangles) == 1 else merge_triangles(triangles)
         factor, ridge = triangle[:, -totals.residuals :], self.options.reg_acc
         count = totals.residuals - 1

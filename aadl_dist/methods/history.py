@@ -8,6 +8,7 @@ Stride k starts at x_k and ends at the stored iterate g_k. The history holds
 
 so u_k - r_k is the jump that began stride k. Between a jump and the next stored iterate, the row
 that u_k is about to take holds that jump. The anchor stays put, which makes undoing it exact.
+During the step that stores g_k, the row that r_k is about to take holds the gradient.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -19,9 +20,9 @@ import torch
 from numpy.typing import NDArray
 
 from aadl_dist.methods.window import Array, merge_triangles
-from aadl_dist.storage.ring import Mean, Ring
+from aadl_dist.storage.ring import Landing, Mean, Ring, Slopes
 from aadl_dist.storage.shards import Shard
-from aadl_dist.storage.vectors import Vectors
+from aadl_dist.storage.vectors import Bucket, Vectors
 
 Share = Callable[[Hashable], float]
 Groups = Sequence[dict[str, Any]]
@@ -56,11 +57,16 @@ class History:
             for ring in self._rings:
                 ring.recompute_gram(self._rows_of(number))
 
-    def record(self, number: int, groups: Groups | None) -> bool:
-        """Store the weights as iterate `number`. If they are not finite, restart and say False.
+    def forget_all_but(self, residuals: int) -> None:
+        self.cursor.residuals = min(self.cursor.residuals, residuals)
 
-        Given the parameter groups, it also measures what `slopes` reports.
-        """
+    def keep_gradients(self, buckets: Sequence[Bucket]) -> None:
+        """Before the update whose result `record` will store."""
+        for ring in self._rings_of(buckets) if self.cursor.newest else ():
+            ring.keep_gradient(self._rows_of(self.cursor.newest + 1), self.cursor.after_jump)
+
+    def record(self, number: int, groups: Groups) -> bool:
+        """Store the weights as iterate `number`. If they are not finite, restart and say False."""
         previous = self.cursor
         if not previous.newest:
             for ring in self._rings:
@@ -69,22 +75,23 @@ class History:
             return True
         self.cursor = Cursor(number, min(previous.residuals + 1, self.capacity))
         for ring in self._rings:
-            decays = bool(groups and groups[ring.bucket.group].get("weight_decay"))
-            ring.record(self._rows_of(number), previous.after_jump, groups is not None, decays)
+            decay = _sign_and_decay(groups[ring.bucket.group])[1]
+            ring.record(self._rows_of(number), previous.after_jump, bool(decay))
         window = self._window()
         finite = all(np.isfinite(ring.gram[window]).all() for ring in self._rings)
         if not finite:
             self.restart()
         return finite
 
-    def gram(self, share: Share) -> Array:
+    def gram(self, share: Share, group: int | None = None) -> Array:
         """Inner products of the residuals and then the moves, oldest first, zero where absent."""
         present = np.arange(self.capacity) >= self.capacity - self.cursor.residuals
         present = np.concatenate([present, present[:-1]])
         total = np.zeros((len(present), len(present)))
         source, target = self._window(), np.ix_(present, present)
         for ring in self._rings:
-            total[target] += share(ring.bucket.sharding) * ring.gram[source]
+            if group in (None, ring.bucket.group):
+                total[target] += share(ring.bucket.sharding) * ring.gram[source]
         return total
 
     def triangle(self, share: Share) -> Array:
@@ -102,28 +109,51 @@ class History:
         return padded
 
     @np.errstate(invalid="ignore")
-    def slopes(self, share: Share, groups: Groups) -> Array:
-        """Rows: the loss and the weight decay's penalty. Columns: the newest residual and move."""
-        total = np.zeros((2, 2))
+    def slopes(self, share: Share, groups: Groups, scale: float) -> Array:
+        """The `Slopes` of what the optimizer minimises. Its gradients are `scale` too large."""
+        total = np.zeros(len(Slopes._fields))
         for ring in self._rings:
-            group = groups[ring.bucket.group]
-            sign, decay = -1 if group.get("maximize") else 1, float(group.get("weight_decay") or 0)
-            total += share(ring.bucket.sharding) * ring.slopes * np.array([[sign], [decay]])
+            sign, decay = _sign_and_decay(groups[ring.bucket.group])
+            unit = sign / scale
+            factors = np.array([unit**2, unit, unit, decay, decay, 1])
+            total += share(ring.bucket.sharding) * factors * ring.slopes
         return total
 
-    def jump(self, terms: Array, is_held: Callable[[Shard], bool], mean: Mean | None) -> None:
+    @np.errstate(invalid="ignore")
+    def landing(
+        self, buckets: Sequence[Bucket], share: Share, groups: Groups, scale: float
+    ) -> Array:
+        """These buckets' `Landing`, likewise. Without a jump to undo, it counts as edited."""
+        total = np.array(Landing(edited=float(not self.cursor.after_jump)))
+        for ring in self._rings_of(buckets) if self.cursor.after_jump else ():
+            sign, decay = _sign_and_decay(groups[ring.bucket.group])
+            factors = np.array([1, scale**-2, 1, sign / scale, decay])
+            found = ring.landing(self._jump_row, bool(decay))
+            total += share(ring.bucket.sharding) * factors * found
+        return total
+
+    def jump(
+        self, terms: Array, is_held: Callable[[Shard], bool], mean: Mean | None, fenced: bool
+    ) -> None:
         """Move the weights by a combination of the newest n residuals and n - 1 moves."""
         rows = self._basis((len(terms) + 1) // 2)
         by_row = {row: term for row, term in zip(rows, terms.tolist(), strict=True) if term}
-        target = self._rows_of(self.cursor.newest + 1)[1]
         for ring in self._rings:
-            ring.jump(by_row, target, [is_held(shard) for shard in ring.bucket.shards], mean)
+            held = [is_held(shard) for shard in ring.bucket.shards]
+            ring.jump(by_row, self._jump_row, held, mean, fenced)
         self.cursor.after_jump = True
 
     def undo_jump(self) -> None:
         for ring in self._rings:
             ring.bucket.load_weights("anchor")
         self.cursor.after_jump = False
+
+    @property
+    def _jump_row(self) -> int:
+        return self._rows_of(self.cursor.newest + 1)[1]
+
+    def _rings_of(self, buckets: Sequence[Bucket]) -> list[Ring]:
+        return [ring for ring in self._rings if ring.bucket in buckets]
 
     def _rows_of(self, number: int) -> tuple[int, int]:
         """Rows follow from the iterate's number, so replicas use the same ones after a restart."""
@@ -139,3 +169,7 @@ class History:
     def _window(self) -> tuple[NDArray[np.intp], ...]:
         rows = np.array(self._basis(self.cursor.residuals), dtype=np.intp)
         return np.ix_(rows, rows)
+
+
+def _sign_and_decay(group: dict[str, Any]) -> tuple[int, float]:
+    return -1 if group.get("maximize") else 1, float(group.get("weight_decay") or 0)

@@ -1,6 +1,8 @@
-"""When a jump may be made, and how far: the gate, the uphill watch and the trust radius."""
+"""When a jump may be made, and how far: the gate, the uphill watch, the radius, the pauses."""
 
 from dataclasses import dataclass
+
+import numpy as np
 
 from aadl_dist.methods.window import Array, Window
 
@@ -19,6 +21,11 @@ MOST_UPHILL = 16
 COASTING_COSINE = 0.5
 COASTING_WARNING = 12
 
+FAULTS = ("turning", "runaway", "erased")  # each is a cause of skips, and a regime
+MOST_STRIKES = 20
+# A residual this many times longer than all before it is not the optimizer's work.
+FOREIGN_RESIDUAL = 10
+
 
 def coherence(window: Window) -> float:
     """The newest residual's best cosine with an older one.
@@ -34,6 +41,27 @@ def is_uphill(loss_slope: float, penalty_slope: float) -> bool:
     return loss_slope > 0 and loss_slope + penalty_slope > 0
 
 
+def residuals_since_edit(window: Window) -> int | None:
+    """How many residuals follow the last stride in which someone replaced the weights, if any."""
+    lengths = window.norms(window.residuals)
+    jumps = window.norms(window.moves - window.residuals[1:])
+    usual = np.maximum(FOREIGN_RESIDUAL * np.maximum.accumulate(lengths)[:-1], 2 * jumps)
+    (edited,) = np.nonzero(lengths[1:] > usual)
+    return int(len(jumps) - 1 - edited[-1]) if len(edited) else None
+
+
+def was_erased(window: Window) -> bool:
+    """Whether the newest move is the one that plain strides led to expect, despite its jump."""
+    if len(window.residuals) < 3:
+        return False
+    earlier, before, after = window.residuals[-3:]
+    jump = window.norm(window.moves[-1] - after)
+    was_plain = window.norm(window.moves[-2] - before) < 0.01 * window.norm(before)
+    pace = window.norm(before) / window.norm(earlier) if window.norm(earlier) else 0.0
+    # Where plain strides converge fast, they undo a jump by themselves.
+    return was_plain and pace > 0.7 and window.norm(window.moves[-1] - pace * before) < 0.3 * jump
+
+
 @dataclass
 class Guard:
     """What is remembered between attempts."""
@@ -45,6 +73,36 @@ class Guard:
     jump_length: float = 0.0
     jump_residual: float = 0.0
     jump_number: float = 0
+    # What the step after a jump is compared with.
+    gradient: float = 0.0  # its norm, which falls by at most half per attempt; 0 if unknown
+    steepest: float = 0.0
+    has_loss: float = 0
+    loss: float = 0.0
+    # Backing off.
+    turning: float = 0  # rises with jumps after which the path curls, and falls with the others
+    strikes: float = 0  # likewise, for jumps that were taken back or erased
+    fault: float = 0  # the last pause's place in FAULTS
+    threats: float = 0  # jumps taken back from a gradient among the run's steepest
+    erasures: float = 0  # in a row
+    paused_until: float = 0  # the number of a stored iterate
+
+    def note_level(self, gradient: float, loss: float | None) -> None:
+        self.gradient = max(gradient, self.gradient / 2) if 0 < gradient < np.inf else 0.0
+        self.steepest = max(self.steepest, self.gradient)
+        self.has_loss = float(loss is not None and np.isfinite(loss))
+        self.loss = loss if loss and self.has_loss else 0.0
+
+    def strike(self, fault: str, number: int) -> None:
+        """Each doubles the pause."""
+        self.strikes = min(self.strikes + 1, MOST_STRIKES)
+        self.pause(fault, number, 2 ** (self.strikes - 1))
+
+    def pause(self, fault: str, number: int, strides: float) -> None:
+        self.fault, self.paused_until = FAULTS.index(fault), number + strides
+
+    def forget_path(self) -> None:
+        """The faults stay: they belong to the dynamics, wherever the weights are put."""
+        self.radius, self.jump_length = min(self.radius, FIRST_RADIUS), 0.0
 
     def watch_slope(self, window: Window, uphill: bool, momentum_is_covered: bool) -> None:
         """Coherent strides that keep ending uphill are inertia, which jumps would pump up."""

@@ -1,6 +1,8 @@
 """What the types that extrapolate from a history of strides have in common."""
 
-from dataclasses import asdict, astuple, replace
+import math
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,11 +13,16 @@ from aadl_dist.methods.history import Cursor, History
 from aadl_dist.methods.safeguards import Guard
 from aadl_dist.methods.window import Array, Window, jump_to_mean
 from aadl_dist.options import Options
-from aadl_dist.report import REGIMES, SKIP_CAUSES
 from aadl_dist.schema import Schema, count, flag, magnitude
+from aadl_dist.storage.shards import Shard
 from aadl_dist.storage.vectors import Vector, Vectors
 
-OUTCOMES = ("jump", "average", "nothing", *SKIP_CAUSES)
+# Every outcome and regime that a decision can name, since it travels as numbers.
+WORDS = (
+    *("jump", "average", "nothing", "waiting", "short_history", "uphill", "non_finite"),
+    *("starting", "smooth", "noisy", "coasting", "stalled", "diverged", "off", "manifold"),
+    *safeguards.FAULTS,
+)
 # Far below float32's largest number, so neither a jump nor one of its terms can overflow.
 LONGEST_JUMP = 1e36
 
@@ -33,19 +40,21 @@ class Decision(NamedTuple):
     outcome: str
     regime: str
     jump: Array | None = None
+    keeps: int = -1  # if not negative, all but this many residuals are forgotten
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
 
 
 class SecantMethod(Method):
     saved_as = "secant"
     schema: ClassVar[Schema] = {
         "cursor": {"newest": count, "residuals": count, "after_jump": flag},
-        "guard": dict.fromkeys(
-            ("radius", "uphill", "coasting", "jump_length", "jump_residual", "jump_number"),
-            magnitude,
-        ),
+        "guard": {field.name: magnitude for field in fields(Guard)} | {"loss": _is_finite},
     }
     least_residuals: ClassVar[int] = 3
-    uses_slopes: ClassVar[bool] = False
+    has_gate: ClassVar[bool] = False
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -60,6 +69,7 @@ class SecantMethod(Method):
         return self.history.cursor.newest > 0
 
     def bind(self, vectors: Vectors | None) -> None:
+        super().bind(vectors)
         self.history.bind(vectors)
 
     def restart(self) -> None:
@@ -67,8 +77,7 @@ class SecantMethod(Method):
         self.history.restart()
 
     def record(self, step: Step) -> None:
-        groups = step.optimizer.param_groups if self.uses_slopes else None
-        self._finite = self.history.record(step.stored, groups)
+        self._finite = self.history.record(step.stored, step.optimizer.param_groups)
 
     def summarise(self, step: Step) -> Array:
         history = self.history
@@ -79,10 +88,13 @@ class SecantMethod(Method):
     def own_summary(self, step: Step) -> Array:
         return np.zeros(0)
 
+    def own_part(self, summaries: Array) -> Array:
+        return summaries[:, 3 + self._rows**2 :]
+
     def propose(self, summaries: Array, step: Step) -> Proposal:
         counts, grams, own = np.split(summaries, [3, 3 + self._rows**2], axis=1)
         self._alike = bool((grams == grams[0]).all())
-        decision, guard = Decision("non_finite", "diverged"), Guard()
+        decision, guard, length = Decision("non_finite", "diverged"), Guard(), 0.0
         # Hosts can round a solve differently, so the first rank decides for all.
         if step.ranks.is_first and counts[:, 1].all() and np.isfinite(grams).all():
             guard = replace(self.guard)
@@ -91,15 +103,22 @@ class SecantMethod(Method):
                     gram = grams.sum(0).reshape(self._rows, -1)
                     totals = Totals(int(counts[:, 0].min()), counts[:, 2].max(), gram, own)
                     decision = self.decide(totals, guard, step)
+                    if decision.jump is not None:
+                        length = Window(gram, totals.residuals).norm(decision.jump)
             except (ArithmeticError, ValueError, np.linalg.LinAlgError):
                 decision, guard = Decision("non_finite", "stalled"), Guard()
         jump = np.zeros(0) if decision.jump is None else decision.jump
-        labels = [OUTCOMES.index(decision.outcome), list(REGIMES).index(decision.regime), len(jump)]
+        labels = [WORDS.index(decision.outcome), WORDS.index(decision.regime)]
+        labels += [len(jump), decision.keeps]
         padding = np.zeros(self._rows - len(jump))
-        numbers = step.ranks.from_first(np.concatenate([labels, jump, padding, astuple(guard)]))
-        outcome, regime, length = numbers[:3].astype(int)
-        self._jump, self.guard = numbers[3 : 3 + length], Guard(*numbers[3 + self._rows :].tolist())
-        return Proposal(OUTCOMES[outcome], list(REGIMES)[regime], bool(length))
+        state = list(vars(guard).values())
+        numbers = step.ranks.from_first(np.concatenate([labels, [length], jump, padding, state]))
+        outcome, regime, terms, keeps = map(int, numbers[:4])
+        self._jump, self.guard = numbers[5 : 5 + terms], Guard(*numbers[5 + self._rows :].tolist())
+        if keeps >= 0:
+            self.history.forget_all_but(keeps)
+        is_elsewhere = keeps >= 0 and WORDS[outcome] != "erased"
+        return Proposal(WORDS[outcome], WORDS[regime], terms > 0, is_elsewhere, float(numbers[4]))
 
     def decide(self, totals: Totals, guard: Guard, step: Step) -> Decision:
         """It changes nothing but the `guard` that it is given."""
@@ -109,8 +128,8 @@ class SecantMethod(Method):
             guard.jump_length = 0.0
             return Decision("short_history", "starting")
         window = Window(totals.gram, totals.residuals)
-        is_open = self.uses_slopes and guard.jump_length > 0
-        guard.judge_last_jump(window, step.stored, self.last_jump_ended_uphill(totals))
+        is_open = self.has_gate and guard.jump_length > 0
+        self.judge_last_jump(window, totals, guard, step)
         if not window.norm(window.newest):
             return Decision("stalled", "stalled")
         coherence = safeguards.coherence(window)
@@ -123,8 +142,8 @@ class SecantMethod(Method):
             return Decision("average", regime, jump_to_mean(window))
         return self.extrapolate(window, regime, totals, guard, step)
 
-    def last_jump_ended_uphill(self, totals: Totals) -> bool:
-        return False
+    def judge_last_jump(self, window: Window, totals: Totals, guard: Guard, step: Step) -> None:
+        """Called at every attempt that has a window, with or without a jump to judge."""
 
     def extrapolate(
         self, window: Window, regime: str, totals: Totals, guard: Guard, step: Step
@@ -142,9 +161,12 @@ class SecantMethod(Method):
         return Decision("jump", regime, jump)
 
     def move(self, step: Step) -> None:
+        self.jump(step, step.is_held, fenced=False)
+
+    def jump(self, step: Step, is_held: Callable[[Shard], bool], fenced: bool) -> None:
         # Replicas that train apart must come out equal, whatever their histories.
         mean = step.ranks.mean if step.ranks.train_apart and not self._alike else None
-        self.history.jump(self._jump, step.is_held, mean)
+        self.history.jump(self._jump, is_held, mean, fenced)
 
     def undo(self) -> None:
         self.history.undo_jump()

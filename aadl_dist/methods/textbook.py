@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from aadl_dist.methods.base import Step
+from aadl_dist.methods.guarded import GuardedMethod
 from aadl_dist.methods.safeguards import Guard
-from aadl_dist.methods.secant import Decision, SecantMethod, Totals
+from aadl_dist.methods.secant import Decision, Totals
 from aadl_dist.methods.window import Array, Window
 
 
-class Textbook(SecantMethod):
+class Textbook(GuardedMethod):
     least_residuals = 2
     tries_closure = True
 
@@ -22,6 +23,8 @@ class Textbook(SecantMethod):
         self, window: Window, regime: str, totals: Totals, guard: Guard, step: Step
     ) -> Decision:
         """To Σ α_i (x_i + β r_i), with α = diff([0, γ, 1])."""
+        if pause := self.pause(guard, step):
+            return pause
         weights = self.solve(window, totals)
         mixed_residual = window.newest - weights @ np.diff(window.residuals, axis=0)
         jump = -weights @ window.moves - (1 - self.options.relaxation) * mixed_residual

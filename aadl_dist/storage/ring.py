@@ -1,6 +1,7 @@
 """The chunked passes over one bucket's ring. `methods/history.py` says what its rows mean."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,37 +12,75 @@ from aadl_dist.storage.vectors import Bucket
 
 # Outside this range of squared norms, float32 products may have vanished or overflowed.
 SAFE_SQUARES = (1e-20, 1e30)
+# How much of the way to a fence one jump may go.
+SHARE_OF_ROOM = 0.75
 
 Mean = Callable[[Tensor], Tensor]
+
+
+class Slopes(NamedTuple):
+    """Products of the gradient, and of the weights for their decay, with the newest stride."""
+
+    squared_gradient: float = 0.0
+    residual: float = 0.0
+    move: float = 0.0
+    residual_penalty: float = 0.0
+    move_penalty: float = 0.0
+    growth: float = 0.0  # what the optimizer's last update added to the squared residual
+
+
+class Landing(NamedTuple):
+    """What is found where a jump ended."""
+
+    edited: float = 0.0  # positive if someone has written the weights since
+    squared_gradient: float = 0.0
+    squared_jump: float = 0.0
+    slope: float = 0.0
+    penalty: float = 0.0
 
 
 class Ring:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.anchor, self.rows = bucket, bucket["anchor"], bucket["row"]
         self.gram = np.zeros((len(self.rows), len(self.rows)))
-        self.slopes = np.zeros((2, 2))
+        self.slopes = Slopes()
+        self._squares_so_far: Tensor | None = None
 
     def start(self) -> None:
         self.bucket.store_weights("anchor")
         self.rows.zero_()
+        self.slopes, self._squares_so_far = Slopes(), None
 
-    def record(
-        self, rows: tuple[int, int], after_jump: bool, with_gradient: bool, with_weights: bool
-    ) -> None:
+    def keep_gradient(self, rows: tuple[int, int], after_jump: bool) -> None:
+        """Before the update, which may overwrite it. `record` finds it in the residual's row."""
+        gradients = [shard.gradient() for shard in self.bucket.shards]
+        scratch, self._squares_so_far = self._scratch(), self._partial_sums()
+        pairs = zip(self.bucket.chunks, self.bucket.chunks_of_weights(), strict=True)
+        for out, (chunk, (span, weights)) in zip(self._squares_so_far, pairs, strict=True):
+            self.rows[rows[0], span].copy_(chunk.read(gradients))
+            residual = scratch[: len(weights)].copy_(weights).sub_(self.anchor[span])
+            if after_jump:
+                residual.sub_(self.rows[rows[1], span])
+            residual = self._for_products(residual)
+            torch.dot(residual, residual, out=out)
+
+    def record(self, rows: tuple[int, int], after_jump: bool, with_weights: bool) -> None:
         """In one pass: store the residual and the move, and update the anchor and the Gram.
 
-        `slopes` gets their products with the gradient and with the weights, as asked for.
+        After `keep_gradient` it also measures `slopes`, those of the weights only if asked to.
         """
-        gradients = [shard.gradient() for shard in self.bucket.shards] if with_gradient else []
+        so_far, self._squares_so_far = self._squares_so_far, None
         weights = self.bucket.weights()
-        scratch = self._scratch()
+        scratch, kept = self._scratch(), self._scratch()
         wide_ring = self._ring_reader()
-        products, slopes = self._partial_sums(2, len(self.rows)), self._partial_sums(2, 2)
+        products, sums = self._partial_sums(2, len(self.rows)), self._partial_sums(6)
         for index, chunk in enumerate(self.bucket.chunks):
             iterate = chunk.read(weights).to(self.bucket.device, self.bucket.work_dtype)
             ring = self.rows[:, chunk.span]
             residual, move = ring[rows[0]], ring[rows[1]]
             anchor = self.anchor[chunk.span]
+            if so_far is not None:
+                gradient = self._for_products(kept[: len(anchor)].copy_(residual))
             if after_jump:
                 # The move's row holds the jump, which must not leak into the residual.
                 difference = torch.sub(iterate, anchor, out=scratch[: len(anchor)])
@@ -51,14 +90,33 @@ class Ring:
                 residual.copy_(torch.sub(iterate, anchor, out=move))
             anchor.copy_(iterate)
             ring = wide_ring(chunk.span)
-            if with_gradient:
-                for kind, vector in enumerate([chunk.read(gradients), iterate][: 1 + with_weights]):
-                    vector = self._for_products(vector)
-                    for row, out in zip(rows, slopes[index, kind], strict=True):
-                        torch.dot(ring[row], vector, out=out)
+            if so_far is not None:
+                pairs = [(gradient, gradient), *((gradient, ring[row]) for row in rows)]
+                if with_weights:
+                    pairs += [(self._for_products(iterate), ring[row]) for row in rows]
+                for (left, right), out in zip(pairs, sums[index], strict=False):
+                    torch.dot(left, right, out=out)
             _multiply(ring, rows, products[index])
         self._set_gram(rows, products)
-        self.slopes = _total(slopes)
+        if so_far is not None:
+            torch.sub(products[:, 0, rows[0]], so_far, out=sums[:, 5])
+        self.slopes = Slopes(*_total(sums).tolist())
+
+    def landing(self, row: int, with_weights: bool) -> Landing:
+        """Before the update that follows the jump in `row`."""
+        gradients = [shard.gradient() for shard in self.bucket.shards]
+        sums = self._partial_sums(5)
+        pairs = zip(self.bucket.chunks, self.bucket.chunks_of_weights(), strict=True)
+        for outs, (chunk, (span, weights)) in zip(sums, pairs, strict=True):
+            weights = weights.to(self.bucket.device)
+            outs[0] = self.anchor[span].clone().add_(self.rows[row, span]).ne_(weights).any()
+            gradient, jump = map(self._for_products, (chunk.read(gradients), self.rows[row, span]))
+            factors = [(gradient, gradient), (jump, jump), (gradient, jump)]
+            if with_weights:
+                factors.append((self._for_products(weights), jump))
+            for (left, right), out in zip(factors, outs[1:], strict=False):
+                torch.dot(left, right, out=out)
+        return Landing(*_total(sums).tolist())
 
     def recompute_gram(self, rows: tuple[int, int]) -> None:
         """The same sums as `record`, in the same order, so a resumed run is bitwise equal."""
@@ -74,7 +132,12 @@ class Ring:
             yield torch.linalg.qr(columns, mode="r").R.cpu().double().numpy()
 
     def jump(
-        self, terms: dict[int, float], target: int, held: Sequence[bool], mean: Mean | None
+        self,
+        terms: dict[int, float],
+        target: int,
+        held: Sequence[bool],
+        mean: Mean | None,
+        fenced: bool,
     ) -> None:
         """Add Σ coefficient · row to the weights, and leave that jump in the target row."""
         # The target comes first, because the sum overwrites it.
@@ -92,6 +155,8 @@ class Ring:
                 jump.add_(ring[row], alpha=coefficient)
             if mean is not None:
                 jump.copy_(mean(jump))
+            if fenced:
+                _stop_short_of_fences(jump, self.anchor[chunk.span].to(jump.dtype))
             if self.anchor.dtype != self.bucket.work_dtype:
                 _round_to_reachable(jump, self.anchor[chunk.span])
             if any(held[piece.member] for piece in chunk.pieces):
@@ -149,6 +214,19 @@ def _total(partial_sums: Tensor) -> NDArray[np.float64]:
 
 def _widen(values: Tensor) -> Tensor:
     return (values.cpu() if values.device.type == "mps" else values).double()
+
+
+def _stop_short_of_fences(jump: Tensor, anchor: Tensor) -> None:
+    """Variances end at 0, and probabilities and correlations at ±1. Only the optimizer crosses.
+
+    It goes by element, because a flat shard does not know its tensors.
+    """
+    inside = anchor.abs() < 1
+    # The room below a positive weight is the weight itself; below any other it ends at -1.
+    below = torch.where(inside, anchor + 1, torch.inf)
+    below = torch.where(anchor > 0, anchor, below, out=below)
+    above = torch.where(inside, 1 - anchor, torch.inf)
+    jump.clamp_(below.mul_(-SHARE_OF_ROOM), above.mul_(SHARE_OF_ROOM))
 
 
 def _round_to_reachable(jump: Tensor, anchor: Tensor) -> None:
