@@ -1,6 +1,6 @@
 """Deterministic losses: "quasi_newton" beside tuned Adam, L-BFGS, tuned SOAP and "auto"."""
 
-from functools import cache
+import math
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -14,7 +14,9 @@ from benchmarks.smooth_tasks import TASKS
 
 STEPS = 1000
 RATES = [round(rate, 6) for rate in HALF_DECADES]
+# Where the search for a rate begins. It only saves time.
 FIRST_RATE = 0.03
+FIRST_RATES = {"logistic": 1.0, "relu": 0.1, "completion": 0.1, "deblurring": 1.0}
 # "quasi_newton" is not tuned: it wraps Adam at this rate on every task.
 WRAPPED_RATE = 0.01
 METHODS = ("quasi_newton", "L-BFGS", "SOAP", "auto")
@@ -30,18 +32,23 @@ Curves = dict[str, Curve]
 def tune(task: str, optimizer: str, seed: int, adam: Curve | None = None) -> tuple[float, Curve]:
     """Walk the half-decade grid while a neighbour does better. Returns the rate and its run.
 
-    Adam is rated by its lowest loss, and its rival by its speed-up over that run.
+    Adam is rated by its lowest loss, and its rival by how soon it catches that run up.
     """
+    runs: dict[int, Curve] = {}
 
-    @cache
     def attempt(index: int) -> Curve:
-        until = -float("inf") if adam is None else adam.target
-        return train((task, optimizer, RATES[index]), "plain", seed, STEPS, until)
+        if index not in runs:
+            # A rival that needs longer than its best run so far need not go on.
+            steps = min((len(curve.losses) for curve in runs.values()), default=STEPS)
+            until = -math.inf if adam is None else adam.target
+            runs[index] = train((task, optimizer, RATES[index]), "plain", seed, steps, until)
+        return runs[index]
 
-    def badness(index: int) -> float:
-        return attempt(index).best if adam is None else -speed_up(adam, attempt(index))
+    def badness(index: int) -> tuple[float, int]:
+        curve = attempt(index)
+        return max(curve.best, -math.inf if adam is None else adam.target), len(curve.losses)
 
-    index, earlier = RATES.index(FIRST_RATE), None
+    index, earlier = RATES.index(FIRST_RATES.get(task, FIRST_RATE)), None
     while index != earlier:
         near = (i for i in (index, index - 1, index + 1) if 0 <= i < len(RATES))
         earlier, index = index, min(near, key=badness)
@@ -58,7 +65,7 @@ def compare(task: str, seeds: range) -> tuple[Row, list[Curves]]:
         if seed != seeds[0]:
             adam = train(tuned, "plain", seed, STEPS)
             soap = train((task, "soap", soap_rate), "plain", seed, STEPS, adam.target)
-        until = -float("inf") if seed == seeds[0] and task in PLOTTED else adam.target
+        until = -math.inf if seed == seeds[0] and task in PLOTTED else adam.target
         cases = {"quasi_newton": wrapped, "L-BFGS": wrapped, "auto": tuned}
         curves = {method: train(case, method, seed, STEPS, until) for method, case in cases.items()}
         runs.append(curves | {"SOAP": soap, "Adam": adam})

@@ -18,8 +18,8 @@ from benchmarks.ranks import run_on_ranks
 from benchmarks.reporting import Row
 
 PAIRS = 100
-# By then the first guess is refreshed at its final, lowest frequency.
-SETTLED = REFRESH**2 + 2
+# By then the history is full, and the first guess is refreshed once in each period.
+SETTLED = REFRESH + 4
 MMAP_THRESHOLD = -3  # glibc's M_MMAP_THRESHOLD
 
 

@@ -77,7 +77,7 @@ class Twin:
         return np.concatenate([guess(p, self.lessons.strength(vector.size)) for guess, p in parts])
 
     def propose(self):
-        if self.lessons.take_refresh():
+        if self.lessons.take_refresh(self.x.size):
             for guess in self.guesses:
                 guess.frozen = guess.moments
         move, alphas = -self.stretch * self.g, []

@@ -162,7 +162,7 @@ class QuasiNewton(Method):
         gradient = G if verdict.accepts else G_ACCEPTED
         slopes = [products[gradient] for products in measured.with_moves]
         mixing = torch.from_numpy(pairs.mixing(slopes, search.stretch, search.gain))
-        refreshes = self._lessons.take_refresh()
+        refreshes = self._lessons.take_refresh(search.size)
         tensors.mix(ranks, mixing, weight, refreshes, self._lessons.strength(search.size))
         limits = Limits(search.reach, search.pace, search.size, most_shards)
         return search.settle(tensors.bounds.allow(ranks, limits, is_probe=not pairs.rows))

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from layouts import (
+    adam,
     build,
     load_with_dcp,
     problem,
@@ -15,6 +16,14 @@ from layouts import (
 from problems import Run, assert_near, assert_same, network, regression
 from test_deepspeed import EngineRun, three_groups
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 from aadl_dist import averaged_weights, check_replicas
 from aadl_dist.distributed import exchange
@@ -113,6 +122,39 @@ def test_a_loss_that_is_nan_on_one_rank_is_refused_by_all():
         return observe(run, with_closure=True)
 
     assert_same(*run_on_ranks(2, job))
+
+
+def test_partial_gradients_of_sequence_parallel():
+    def train(split):
+        torch.manual_seed(2)
+        model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).double()
+        inputs = targets = torch.randn(3, 6, 4, dtype=torch.float64)
+        if split:
+            plan = {"0": SequenceParallel(), "1": ColwiseParallel(input_layouts=Shard(1))}
+            parallelize_module(
+                model, init_device_mesh("cpu", (2,)), plan | {"3": RowwiseParallel()}
+            )
+            inputs = inputs.chunk(2, 1)[dist.get_rank()]
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+        return observe(Run(model, optimizer, (inputs, targets), **OPTIONS), 15)
+
+    assert_near(run_on_ranks(2, lambda _: train(True))[0], train(False))
+
+
+def test_ranks_that_step_different_tensors_as_pipeline_stages_do():
+    def job(rank):
+        run = Run(
+            optimizer=lambda parameters: adam([*parameters][2:] if rank else [*parameters][:2]),
+            **OPTIONS,
+        )
+        for _ in range(15):
+            run.model.zero_grad()
+            run.train(1)
+            for index, parameter in enumerate(run.model.parameters()):
+                dist.broadcast(parameter.detach(), int(index >= 2))
+        return run.weights
+
+    assert_near(run_on_ranks(2, job)[0], Run(optimizer=adam, **OPTIONS).train(15).weights)
 
 
 def save_consolidated(run, folder):

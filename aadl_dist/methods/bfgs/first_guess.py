@@ -24,10 +24,12 @@ from aadl_dist.storage.vectors import CPU_CHUNK, DEVICE_CHUNK, Slots
 DECAY = 0.93
 # Pairs between eigendecompositions, once the moments have settled.
 REFRESH = 8
+# With more weights than this, a refresh costs more than the rest of a step.
+LARGE_MODEL = 1 << 17
 # The guess grows bolder as it learns, from the first value towards the second: bold early moves
 # end in poor minima, and only an ill-conditioned problem is still running late.
 EXPONENTS = (0.42, 0.72)
-FLOORS = (0.09, 0.025)  # no direction counts as flatter than this share of the typical one
+FLOORS = (0.12, 0.006)  # no direction counts as flatter than this share of the typical one
 HALFWAY = 60
 
 # Each shard's part of the two working vectors, by its parameter's id.
@@ -48,8 +50,10 @@ class Lessons:
         self.total = DECAY * self.total + 1
         return 1 / self.total
 
-    def take_refresh(self) -> bool:
-        due = self.count - self.refreshed_at >= min(REFRESH, max(1, self.count // REFRESH))
+    def take_refresh(self, size: float) -> bool:
+        """Whether one is due. They come sooner at first, while each pair changes the moments."""
+        period = self.count // (2 if size > LARGE_MODEL else REFRESH)
+        due = self.count - self.refreshed_at >= min(REFRESH, max(1, period))
         self.refreshed_at = self.count if due else self.refreshed_at
         return due
 
@@ -92,12 +96,9 @@ class Batch:
             del change  # each of these is as large as the batch
             kernel.refresh()
             change = kernel.rotate(_join(changes))
-        scales = kernel.scales(strength)
-        curvature = (change * scales).mul_(change).sum()
+        curvature = change.square_().mul_(kernel.scales(strength)).sum()
         del change
-        target = kernel.rotate(_join(targets)).mul_(scales)
-        del scales
-        whitened = kernel.rotate_back(target)
+        whitened = kernel.rotate_back(kernel.rotate(_join(targets)).mul_(kernel.scales(strength)))
         parts = whitened.split_with_sizes(self._sizes) if len(targets) > 1 else (whitened,)
         if self.is_split:
             parts = tuple(map(ranks.own_part, self.shards, parts))
