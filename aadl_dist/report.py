@@ -12,6 +12,7 @@ SKIP_CAUSES = {
     "rejected": "the trial's loss did not fall",
     "no_loss": "the trial returned no loss",
     "no_memory": "a rank ran out of memory while recording",
+    "refused": "the next step showed that the loss had not fallen",
     "turning": "the weights were circling, as in a game",
     "taken_back": "the next step's gradient or loss condemned the jump",
     "runaway": "paused after jumps were taken back",
@@ -30,6 +31,10 @@ REGIMES = {
     "manifold": "Every parameter lies on a manifold, which a jump would leave.",
     "stalled": "The weights have stopped moving, so there is nothing to accelerate.",
     "diverged": "The weights hold NaN or infinity.",
+    "warming up": "The optimizer takes the first steps.",
+    "descending": "Each step is a quasi-Newton move. The optimizer's rate no longer applies.",
+    "converged": "The moves have shrunk to rounding, so the weights rest until the loss changes.",
+    "handed over": "The loss is noisy, so the optimizer runs alone.",
     "outer steps": "Each sync takes an outer step with Nesterov momentum.",
     "off": "acceleration_type='identity' makes no jumps.",
 }

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import cost, local_sgd, noisy, reporting, smooth
+from benchmarks import cost, harm, local_sgd, noisy, quasi_newton, reporting, smooth
 
-SUITES = ("smooth", "noisy", "local", "cost")
+SUITES = ("quasi_newton", "smooth", "harm", "noisy", "local", "cost")
 
 
 def main() -> None:
@@ -45,6 +45,8 @@ def main() -> None:
         print(f"Leaving out the {name} task: {roots.pop(name)} is not a folder (see --{name}).")
     suites = {
         "smooth": lambda: smooth.run(args.output, seeds, args.workers),
+        "quasi_newton": lambda: quasi_newton.run(args.output, seeds, args.workers),
+        "harm": lambda: harm.run(args.output, seeds, args.workers),
         "noisy": lambda: noisy.run(args.output, seeds, args.workers, roots),
         "local": lambda: local_sgd.run(seeds, args.fashion) if "fashion" in roots else {},
         "cost": lambda: cost.run(args.device),

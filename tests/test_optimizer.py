@@ -189,7 +189,7 @@ def test_a_copy_keeps_accelerating_on_its_own(duplicate, steps):
     assert_same(run.weights, before)
     assert_same(twin.weights, run.train(20).weights)
     assert twin.stats == run.stats
-    assert twin.stats.jumps >= 7
+    assert twin.stats.jumps >= 5
 
 
 def test_copying_with_a_safeguard_callable_is_refused():

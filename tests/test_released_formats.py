@@ -42,7 +42,11 @@ def test_a_state_dict():
 
 def test_a_pickled_optimizer():
     model, optimizer = pickle.loads((FIXTURES / "format1.pickle").read_bytes())
-    assert_near(results(Run(model, optimizer, plain=True)), RECORDED["pickle"])
+    found, expected = results(Run(model, optimizer, plain=True)), dict(RECORDED["pickle"])
+    # The jump is the recorded one, but for two weights that it now stops short of crossing 0.
+    fenced = (found["next"] - expected["next"]).abs() > 1e-6
+    assert fenced.sum() == 2 and (found["next"][fenced] * found["weights"][fenced] > 0).all()
+    assert_near(found, expected | {"next": expected["next"].where(~fenced, found["next"])})
 
 
 @pytest.mark.parametrize(("layout", "ranks"), [("fsdp2", 2), ("ddp", 3)])

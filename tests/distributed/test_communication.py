@@ -54,7 +54,7 @@ def test_collectives_fall_on_syncs_and_do_not_grow_with_the_model(layout):
         assert small == large
         names = {step: [name for name, _ in calls] for step, calls in small.items()}
         sync = ["all_gather", "broadcast"]
-        assert names == {1: ["all_gather"], 6: sync, 12: sync, 18: sync}
+        assert names == {1: ["all_gather"], 6: sync, 12: sync, 13: ["all_gather"], 18: sync}
 
 
 @pytest.mark.parametrize("solver", ["anderson", "anderson_normal_equation"])
