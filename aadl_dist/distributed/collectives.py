@@ -141,8 +141,8 @@ class Collectives:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        # torch's own logging of a failure raises ValueError for a group that it does not know.
-        except (RuntimeError, ValueError) as error:
+        # torch's own logging of a failure raises the last two for a group that it does not know.
+        except (RuntimeError, ValueError, TypeError) as error:
             network = " If all do, set GLOO_SOCKET_IFNAME to an interface that joins the hosts."
             raise RuntimeError(
                 f"aadl_dist: rank {self.rank} waited in vain for the others at "
@@ -166,9 +166,13 @@ def _private_group(group: Any) -> Any:
         earlier = store.timeout  # type: ignore[attr-defined]
         store.set_timeout(timeout)
         try:
-            _private_groups[group] = dist.ProcessGroupGloo(own, rank, group.size(), timeout)
+            private: Any = dist.ProcessGroupGloo(own, rank, group.size(), timeout)
         finally:
             store.set_timeout(earlier)
+        # torch 2.6 looks a group's ranks up even when it is given the rank within the group.
+        known_ranks = dist.distributed_c10d._world.pg_group_ranks
+        _private_groups[group], known_ranks[private] = private, known_ranks[group]
+        weakref.finalize(group, known_ranks.pop, private, None)
     return _private_groups[group]
 
 
