@@ -1,5 +1,7 @@
+import json
 import os
 
+import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, which every forked rank would repeat
 from hypothesis import settings
@@ -9,5 +11,18 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 
+# With a GPU in sight, a backward pass starts threads, after which a forked child cannot run one.
+# Workers inherit these variables, so the user's own values are kept beside them.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+os.environ.setdefault("AADL_TEST_GPUS", json.dumps({n: os.getenv(n) for n in GPU_VARIABLES}))
+os.environ.update(dict.fromkeys(GPU_VARIABLES, ""))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def gpus_for_new_processes(monkeypatch):
+    torch.cuda.is_available()  # so that this process has looked, and found none
+    for name, value in json.loads(os.environ["AADL_TEST_GPUS"]).items():
+        monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)

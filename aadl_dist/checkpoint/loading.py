@@ -11,7 +11,7 @@ from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, SHOWN, Entry, Unusabl
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.migrate import migrate
 from aadl_dist.engine.buffers import from_text
-from aadl_dist.engine.memory import HistoryTooLarge
+from aadl_dist.engine.memory import NoRoomForHistory
 from aadl_dist.engine.resuming import Resumption
 from aadl_dist.engine.run import Run
 from aadl_dist.engine.swapping import Raw
@@ -37,7 +37,7 @@ def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> 
         if history is not None:
             _expect("stride", counters["schedule"]["stride"], run.schedule.stride)
             _load_history(run, ledger, history, entries)
-    except (UnusableHistory, HistoryTooLarge, *DAMAGE) as error:
+    except (UnusableHistory, NoRoomForHistory, *DAMAGE) as error:
         run.restart()
         damaged = isinstance(error, DAMAGE)
         reason = f"the checkpoint's header is damaged ({error!r})" if damaged else error

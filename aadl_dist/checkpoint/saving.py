@@ -1,6 +1,7 @@
 """From a live run to a header and one entry per parameter."""
 
 import json
+import traceback
 import warnings
 
 import torch
@@ -10,12 +11,12 @@ from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, SHOWN, VERSION, Entry
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.distributed.layouts.fsdp import is_flattened
 from aadl_dist.engine.buffers import as_text
-from aadl_dist.engine.memory import HistoryTooLarge
+from aadl_dist.engine.memory import NoRoomForHistory
 from aadl_dist.engine.run import Run
 from aadl_dist.engine.swapping import Raw
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.checksums import element_checksums
-from aadl_dist.storage.shards import real_view, shaped_like, with_own_storage
+from aadl_dist.storage.shards import real_view, shaped_in_place, with_own_storage
 
 NO_RAW_WARNING = (
     "aadl_dist: this state dict was taken inside averaged_weights without the history "
@@ -56,11 +57,12 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
         # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
         try:
             vectors, raw = run.memory.allocate(run.layout.expose_shards()), None
-        except HistoryTooLarge:
+        except NoRoomForHistory:
             return [{} for _ in parameters]
         # A partial load leaves these values to parameters that never moved, and so were not saved.
         vectors.fill_missing()
     slots, extras, shown = vectors.slots(), vectors.extra_slots(), PREFIX + run.method.shown
+    beside_parameters = run.options.history_device is not None and _is_loading_full_state()
 
     def entry(parameter: Tensor) -> Entry:
         tensors = {PREFIX + name: view for name, view in slots[id(parameter)].items()}
@@ -73,10 +75,14 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
         if is_flattened(parameter):
             # FSDP1 gathers a parameter's state in one buffer, of one dtype.
             tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
-        tensors = {name: shaped_like(parameter, with_own_storage(t)) for name, t in tensors.items()}
+        device = parameter.device if beside_parameters else tensors[shown].device
+        tensors = {
+            name: shaped_in_place(parameter, with_own_storage(tensor.to(device)))
+            for name, tensor in tensors.items()
+        }
         ledger.note_export(tensors[CHECKSUMS], vectors)
         own = extras.get(id(parameter), {})
-        return tensors | {PREFIX + name: with_own_storage(t) for name, t in own.items()}
+        return tensors | {PREFIX + name: with_own_storage(t.to(device)) for name, t in own.items()}
 
     return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
 
@@ -85,6 +91,13 @@ def save_everything(run: Run, ledger: Ledger) -> tuple[str, list[Entry]]:
     """Whatever `save_history` says: for copies and for replicas."""
     exists = run.memory.usable_vectors(run.layout) is not None
     return save_header(run, ledger, exists), save_entries(run, ledger, exists)
+
+
+def _is_loading_full_state() -> bool:
+    """`set_optimizer_state_dict` takes a state dict for a template, and refuses one whose tensors
+    are on two devices. Nothing but the caller tells that from a save."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return "_load_optim_state_dict" in callers
 
 
 def _raw(run: Run) -> Raw | None:
@@ -99,5 +112,5 @@ def _checksums(run: Run, parameter: Tensor, has_raw: bool) -> Tensor:
     resumption = run.resumption
     unverified = resumption is not None and (resumption.raw is None or has_raw)
     if resumption is not None and unverified and id(parameter) in resumption.checksums:
-        return resumption.checksums[id(parameter)].to(parameter.device, copy=True)
+        return resumption.checksums[id(parameter)].clone()
     return element_checksums(real_view(parameter))

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from aadl_dist.distributed.collectives import Collectives
-from aadl_dist.engine.memory import is_out_of_memory
+from aadl_dist.engine.memory import check_dtype, is_out_of_memory
 from aadl_dist.engine.moving import held_still, make_move
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.engine.trial import Safeguard, Trial
 from aadl_dist.methods.base import Proposal, Step
-from aadl_dist.optimizers import has_zero_rate, is_dummy_step
+from aadl_dist.optimizers import has_zero_rate, is_dummy_step, parameters_of
 from aadl_dist.storage.vectors import Vectors
 
 Closure = Callable[[], Any] | None
@@ -31,6 +31,7 @@ class Cycle:
     """`before_write` is called before the vectors change."""
 
     def __init__(self, run: Run, before_write: Callable[[], None]) -> None:
+        check_dtype(run.options, parameters_of(run.layout.local_optimizer))
         self.run, self._before_write = run, before_write
         self._safeguard = Safeguard(run.options.safeguard, run.method.tries_closure)
         self._closure: Closure = None
@@ -64,12 +65,13 @@ class Cycle:
     def before(self, loss: Any, group: int | None = None) -> None:
         method, number = self.run.method, self.run.schedule.steps + 1
         if self._vectors or method.watches(number, *self._kind_of_step):
-            with torch.no_grad():
-                buckets = [b for b in self._prepare(number).buckets if group in (None, b.group)]
+            with torch.no_grad(), (vectors := self._prepare(number)).staged():
+                buckets = [b for b in vectors.buckets if group in (None, b.group)]
                 method.before_update(self._step(number, loss), buckets)
 
     def after(self, loss: Any) -> None:
-        run, has_work = self.run, self._kind_of_step[0] or self._vectors is not None
+        run, is_watched = self.run, self._vectors is not None
+        has_work = is_watched or self._kind_of_step[0]
         try:
             # GradScaler steps fused optimizers even on overflow. Reading its flag stalls a GPU, so
             # only a step with work to do does, and leaves that work to the next one.
@@ -77,7 +79,8 @@ class Cycle:
                 run.schedule.count_step()
                 run.tally.count_step()
                 if has_work:
-                    self._work(None if self._closure is None else loss)
+                    with torch.no_grad(), (vectors := self._prepare(run.schedule.steps)).staged():
+                        self._work(vectors, None if self._closure is None else loss, is_watched)
         finally:
             self._closure = self._vectors = None
             run.writes.after_step()
@@ -94,15 +97,13 @@ class Cycle:
         assert self._vectors is not None
         return self._vectors
 
-    @torch.no_grad()
-    def _work(self, loss: Any) -> None:
+    def _work(self, vectors: Vectors, loss: Any, is_watched: bool) -> None:
         run, number = self.run, self.run.schedule.steps
-        if self._vectors and (plan := run.method.after_update(step := self._step(number, loss))):
+        if is_watched and (plan := run.method.after_update(step := self._step(number, loss))):
             self._carry_out(plan, step, None)
         if not self._kind_of_step[0]:
             return
         attempt, at_sync = run.schedule.count_stored_iterate(run.options)
-        vectors = self._prepare(number)
         if at_sync and run.replicas.train_apart:
             run.replicas.average(vectors)
         step = self._step(number, loss, at_sync)
@@ -174,7 +175,7 @@ class Cycle:
         run, failure = self.run, None
         if plan.moves:
             with run.during(Phase.TRIAL):
-                failure = make_move(run.method, step, run.layout, trial)
+                failure = make_move(run.method, self._prepare(step.number), step, run.layout, trial)
         moved, outcome = plan.moves and not failure, failure or plan.outcome
         is_shared = step.at_sync or not run.replicas.are_apart
         if is_shared and (plan.restarts_average or (moved and run.method.moves_restart_average)):

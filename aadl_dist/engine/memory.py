@@ -1,20 +1,30 @@
 """Keeping the vectors in step with the parameters, which may be added, frozen, moved or loaded."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.methods.base import Method
 from aadl_dist.optimizers import parameters_of
+from aadl_dist.options import Options
 from aadl_dist.report import size_as_text
 from aadl_dist.storage.shards import Shard, local_tensor
-from aadl_dist.storage.vectors import Vector, Vectors, bytes_needed
+from aadl_dist.storage.vectors import STAGE, Vector, Vectors, bytes_needed
 
 
-class HistoryTooLarge(torch.OutOfMemoryError):
+class NoRoomForHistory(Exception):
+    """A step raises it. A save or a load does without the history."""
+
+
+class HistoryTooLarge(NoRoomForHistory, torch.OutOfMemoryError):
     """Gives the size, and the options that shrink it."""
+
+
+class DtypeUnsupported(NoRoomForHistory, ValueError):
+    """Names the option and the device."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -24,17 +34,39 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(named) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
+def check_dtype(options: Options, weights: Iterable[Tensor]) -> None:
+    """Apple's GPUs have no float64."""
+    if options.history_dtype != torch.float64:
+        return
+    homes = {options.history_device or weight.device for weight in weights}
+    for device in filter(None, {*homes, options.compute_device}):
+        try:
+            torch.empty(0, dtype=torch.float64, device=device)
+        except TypeError as error:
+            allowed = (
+                f"None on {device}, which has no float64, unless history_device and "
+                "compute_device are 'cpu'"
+            )
+            raise DtypeUnsupported(options.complaint("history_dtype", allowed)) from error
+
+
 class Memory:
     def __init__(self, method: Method) -> None:
         self._method = method
         self.vectors: Vectors | None = None
         self.trainable = ""  # a digit per parameter when the vectors were made; empty if unknown
+        self._outline: object = None  # of the parameters that the vectors were last seen to cover
 
     @torch.inference_mode(False)  # or the steps that follow could not update the tensors
     def allocate(self, shards: Sequence[Shard]) -> Vectors:
         method = self._method
         needs = dict(method.needs)
         needs.setdefault(method.shown, Vector("wide", is_position=True))
+        home = method.options.history_device
+        # The method and the average would each fetch the weights, and more than once.
+        if method.shown == "average" and any(home not in (None, s.device) for s in shards):
+            needs[STAGE] = Vector("exact", is_saved=False)
+        check_dtype(method.options, (shard.parameter for shard in shards))
         try:
             return Vectors(shards, needs, method.allocate_extras(shards), method.options)
         except (RuntimeError, MemoryError) as error:
@@ -49,7 +81,7 @@ class Memory:
         )
 
     def adopt(self, vectors: Vectors | None, trainable: str = "") -> None:
-        self.vectors, self.trainable = vectors, trainable
+        self.vectors, self.trainable, self._outline = vectors, trainable, None
         self._method.bind(vectors)
 
     def start(self, layout: Layout) -> None:
@@ -60,9 +92,13 @@ class Memory:
 
     def follow_parameters(self, layout: Layout) -> bool:
         """Whether the vectors had to be made anew, and so are empty."""
-        shards, trainable = layout.expose_shards(), _trainable(layout)
+        outline, trainable = layout.outline(), _trainable(layout)
+        if outline is not None and (outline, trainable) == (self._outline, self.trainable):
+            return False
+        shards = layout.expose_shards()
         # Under ZeRO a change may touch one rank's shards only, but all ranks must restart.
         if trainable == self.trainable and self._follow_devices(shards):
+            self._outline = outline
             return False
         self.adopt(None)  # free the old ones first
         vectors = self.allocate(shards)
@@ -82,7 +118,10 @@ class Memory:
             shards = [shard for shard in shards if id(shard.parameter) in ours]
         elif len(before) != len(now) or ("0", "1") in zip(before, now, strict=True):
             return None
-        return self.vectors if self._follow_devices(shards) else None
+        try:
+            return self.vectors if self._follow_devices(shards) else None
+        except NoRoomForHistory:
+            return self.vectors  # they can be shown and saved from where they are
 
     @torch.no_grad()
     def _follow_devices(self, shards: Sequence[Shard]) -> bool:

@@ -8,9 +8,12 @@ from aadl_dist.engine.trial import Trial
 from aadl_dist.methods.base import Method, Step
 from aadl_dist.optimizers import has_zero_rate, parameters_of
 from aadl_dist.storage.shards import Shard
+from aadl_dist.storage.vectors import Vectors
 
 
-def make_move(method: Method, step: Step, layout: Layout, trial: Trial | None) -> str | None:
+def make_move(
+    method: Method, vectors: Vectors, step: Step, layout: Layout, trial: Trial | None
+) -> str | None:
     """Returns the cause of the skip if the move did not stay."""
     before = None
     if trial:
@@ -20,6 +23,7 @@ def make_move(method: Method, step: Step, layout: Layout, trial: Trial | None) -
     kept = False
     try:
         method.move(step)
+        vectors.flush()
         layout.publish()
         if trial and before is not None:
             after = trial.measure()
@@ -29,6 +33,7 @@ def make_move(method: Method, step: Step, layout: Layout, trial: Trial | None) -
     finally:
         if not kept:
             method.undo()
+            vectors.flush()
             layout.publish()
     return None
 

@@ -32,7 +32,8 @@ class Safeguard:
             raise ValueError(
                 "safeguard=True evaluates the closure of optimizer.step(closure), but none was "
                 "given: pass one, or make safeguard a callable that returns the loss. GradScaler "
-                "passes no closure, and so neither does Lightning with precision='16-mixed'."
+                "passes no closure, and so neither does Lightning with precision='16-mixed', "
+                "unless AccelerationCallback is used."
             )
 
     def choose(self, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,13 +44,25 @@ def with_own_storage(view: Tensor) -> Tensor:
 
 
 def shaped_like(parameter: Tensor, local: Tensor) -> Tensor:
-    """`local`, sharded as `parameter` is. A complex parameter's last axis of 2 is kept."""
+    """`local`, sharded as `parameter` is, and on its mesh's device, ready for a collective.
+
+    A complex parameter's last axis of 2 is kept.
+    """
     if not isinstance(parameter, DTensor):
         return local
     whole = torch.empty((*parameter.shape, *local.shape[parameter.ndim :]), device="meta")
     return DTensor.from_local(
         local, parameter.device_mesh, parameter.placements, shape=whole.shape, stride=whole.stride()
     )
+
+
+def shaped_in_place(parameter: Tensor, local: Tensor) -> Tensor:
+    """Like `shaped_like`, but what is offloaded to the host stays there."""
+    if not isinstance(parameter, DTensor):
+        return local
+    # `from_local` moves any tensor but a meta one.
+    outline: Any = shaped_like(parameter, torch.empty_like(local, device="meta"))
+    return DTensor(local, outline._spec, requires_grad=False)
 
 
 def _partial_terms(tensor: Tensor) -> int:

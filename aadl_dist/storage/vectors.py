@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -14,6 +15,8 @@ from aadl_dist.storage.shards import Shard, local_tensor, real_view
 # A CPU wants chunks that stay in cache; a GPU wants few kernel launches.
 CPU_CHUNK = 1 << 18
 DEVICE_CHUNK = 1 << 22
+# The vector that stands in for the weights during a step, if the history is on another device.
+STAGE = "stage"
 
 Slots = dict[int, dict[str, Tensor]]  # by a parameter's id, and then by name
 
@@ -39,8 +42,8 @@ class Bucket:
 
     def __init__(self, shards: list[Shard], vectors: dict[str, Vector], options: Options) -> None:
         self.shards = shards
-        _, self.group, self.sharding, _, self.dtype, self.weights_device = shards[0][:6]
-        self.device = options.history_device or self.weights_device
+        _, self.group, self.sharding, _, self.dtype, self._model_device = shards[0][:6]
+        self.device = options.history_device or self._model_device
         self.compute_device = options.compute_device or self.device
         wide = torch.promote_types(self.dtype, torch.float32)
         self.work_dtype = torch.promote_types(wide, options.history_dtype or wide)
@@ -53,13 +56,42 @@ class Bucket:
         self._tensors: dict[str, Tensor] = {}
         for name, (precision, _, rows, _) in vectors.items():
             shape = (rows, self.size) if rows else (self.size,)
-            self._tensors[name] = torch.zeros(shape, dtype=dtypes[precision], device=self.device)
+            pins = name == STAGE and (self._model_device.type, self.device.type) == ("cuda", "cpu")
+            self._tensors[name] = torch.zeros(
+                shape, dtype=dtypes[precision], device=self.device, pin_memory=pins
+            )
+        self._is_staged = False
+        self._fetched_version: int | None = None  # of the stage, while it holds the weights
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
 
+    @property
+    def weights_device(self) -> torch.device:
+        return self.device if self._is_staged else self._model_device
+
     def weights(self) -> list[Tensor]:
-        return [real_view(shard.parameter) for shard in self.shards]
+        """While they are staged, a write to them reaches the model only with `flush`."""
+        if not self._is_staged:
+            return self._parameters()
+        stage = self[STAGE]
+        if self._fetched_version is None:
+            parameters = self._parameters()
+            for chunk in self.chunks:
+                stage[chunk.span].copy_(chunk.read(parameters))
+            self._fetched_version = stage._version
+        return self.per_shard(stage)
+
+    def set_staged(self, is_staged: bool) -> None:
+        self._is_staged = is_staged and STAGE in self._tensors
+        self._fetched_version = None
+
+    def flush(self) -> None:
+        if self._fetched_version is not None and self._fetched_version != self[STAGE]._version:
+            parameters = self._parameters()
+            for chunk in self.chunks:
+                chunk.write(parameters, self[STAGE][chunk.span].to(self._model_device))
+            self._fetched_version = self[STAGE]._version
 
     def per_shard(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split_with_sizes(self._sizes)
@@ -77,12 +109,20 @@ class Bucket:
     def load_weights(self, name: str) -> None:
         weights = self.weights()
         for chunk in self.chunks:
-            chunk.write(weights, self[name][chunk.span])
+            chunk.write(weights, self[name][chunk.span].to(weights[0].device))
 
     def map_weights(self, function: Callable[[Tensor], Tensor]) -> None:
-        weights = self.weights()
+        """On the model's device, from which ranks exchange weights."""
+        parameters, self._fetched_version = self._parameters(), None
         for chunk in self.chunks:
-            chunk.write(weights, function(chunk.read(weights)))
+            chunk.write(parameters, function(chunk.read(parameters)))
+
+    def weights_are_finite(self) -> bool:
+        parameters = self._parameters()
+        return bool(torch.stack([c.read(parameters).isfinite().all() for c in self.chunks]).all())
+
+    def _parameters(self) -> list[Tensor]:
+        return [real_view(shard.parameter) for shard in self.shards]
 
 
 class Vectors:
@@ -106,11 +146,24 @@ class Vectors:
     def covers(self, shards: Sequence[Shard]) -> bool:
         return len(shards) == len(self.shards) and all(map(Shard.same_as, shards, self.shards))
 
+    @contextmanager
+    def staged(self) -> Iterator[None]:
+        """A block in which the weights cross to the history's device at most once."""
+        for bucket in self.filled:
+            bucket.set_staged(True)
+        try:
+            yield
+        finally:
+            for bucket in self.filled:
+                bucket.set_staged(False)
+
+    def flush(self) -> None:
+        """Give the model what has been written to staged weights."""
+        for bucket in self.filled:
+            bucket.flush()
+
     def weights_are_finite(self) -> bool:
-        return all(
-            torch.stack([values.isfinite().all() for _, values in bucket.chunks_of_weights()]).all()
-            for bucket in self.filled
-        )
+        return all(bucket.weights_are_finite() for bucket in self.filled)
 
     def slots(self) -> Slots:
         """Views of every vector, in each parameter's local shape."""

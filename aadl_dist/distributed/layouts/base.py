@@ -45,6 +45,7 @@ class Sharding:
 
 
 PLAIN = Sharding()
+PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 class Layout:
@@ -91,8 +92,15 @@ class Layout:
         self.groups = self.global_optimizer.param_groups
 
     def devices(self) -> set[torch.device]:
-        """Where a forward runs."""
-        return {parameter.device for parameter in parameters_of(self.global_optimizer)}
+        """Where a forward runs. Under FSDP's offload, that is not where the parameters are."""
+        parameters = list(parameters_of(self.global_optimizer))
+        meshes = {p.device_mesh.device_type for p in parameters if isinstance(p, DTensor)}
+        wrappers = self._fsdp.flattened(parameters).values()
+        return {
+            *(parameter.device for parameter in parameters),
+            *map(torch.device, meshes),
+            *(wrapper.compute_device for wrapper in wrappers if wrapper.compute_device),
+        }
 
     def begin_step(self, begin: Callable[[], Update | None]) -> Update | None:
         """Before each call of `step`. `begin` is for the first call of an update."""
@@ -126,6 +134,16 @@ class Layout:
             and not nn.parameter.is_lazy(parameter)
         ]
         return without_aliases(shards)
+
+    def outline(self) -> list[Any] | None:
+        """While it stays equal, so do the shards. It is far cheaper, but only for plain tensors."""
+        found: list[Any] = [self]
+        for index, group in enumerate(self.local_optimizer.param_groups):
+            for p in group["params"]:
+                if type(p) not in PLAIN_TYPES or is_flattened(p) or p.layout != torch.strided:
+                    return None
+                found.append((index, id(p), p.data_ptr(), p.shape, p.dtype, p.device))
+        return found
 
     def state_shardings(self) -> dict[int, Sharding]:
         """By the id of each of the local optimizer's parameters: how its state and history lie."""
