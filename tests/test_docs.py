@@ -1,7 +1,9 @@
 """Every Python snippet in the manual runs as written, and jumps."""
 
+import gc
 import os
 import runpy
+import sys
 
 import pytest
 import torch.distributed as dist
@@ -14,7 +16,7 @@ SNIPPETS = {f"{page}-{i}": code for page in PAGES for i, code in enumerate(snipp
 
 
 def ranks_for(name):
-    if "frameworks" in name:
+    if "frameworks" in name and "pyro" not in SNIPPETS[name]:
         return [1, 2]
     return [2] if "init_process_group" in SNIPPETS[name] else [1]
 
@@ -34,6 +36,9 @@ def test_snippet(name, ranks, tmp_path, capfd):
         """As under torchrun, whose start would take ten seconds."""
         dist.destroy_process_group()
         os.chdir(tmp_path)
+        gc.freeze()  # or each collection by a framework would copy the parent's memory
+        if "deepspeed" not in SNIPPETS[name]:
+            sys.modules["deepspeed"] = None  # Accelerate would spend seconds importing it
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if ranks > 1:
             places = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0}

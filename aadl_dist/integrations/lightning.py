@@ -1,0 +1,90 @@
+"""Acceleration as a callback of Lightning's `Trainer`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from aadl_dist.integrations._training import Training, reroute
+
+__all__ = ["AccelerationCallback"]
+
+# By name, because older versions of Lightning lack the first.
+OTHER_AVERAGES = {"WeightAveraging", "StochasticWeightAveraging"}
+
+
+class AccelerationCallback(Callback):
+    """Accelerates the optimizers of each `fit`, and logs their `stats` under "aadl_dist/".
+
+    Args:
+        use_averaged_weights: Validation, checkpoints and the model left by `fit` have the averaged
+            weights. Beside one of Lightning's own averaging callbacks, they have that one's.
+        **options: Those of `accelerate`, where `model` defaults to the LightningModule. An
+            optimizer that is accelerated already keeps its own.
+
+    Raises:
+        TypeError, ValueError: An option is bad.
+    """
+
+    def __init__(self, *, use_averaged_weights: bool = True, **options: Any) -> None:
+        self._training = Training(use_averaged_weights, options)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # The average of an interrupted run says nothing of the weights that this stage may load.
+        if stage == "fit" or not self._training.has_left_average:
+            self._training.stop_averaging()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The strategy has built its optimizers, and has not loaded their state yet."""
+        self._start(trainer, pl_module, resumed=False)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.optimizers != self._training.optimizers:  # as when fine-tuning in stages
+            self._start(trainer, pl_module, resumed=True)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer._logger_connector.should_update_logs:
+            pl_module.log_dict(self._training.metrics(), on_step=True, on_epoch=False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training.leave_average_in_model()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A run resumed from its last checkpoint has nothing to train, and no `on_train_end`."""
+        self._training.leave_average_in_model()
+
+    def _start(self, trainer: Trainer, pl_module: LightningModule, resumed: bool) -> None:
+        training = self._training
+        training.start(trainer.optimizers, pl_module, resumed)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if any(kind.__name__ in OTHER_AVERAGES for c in callbacks for kind in type(c).__mro__):
+            training.stop_averaging()
+        # No hook comes before a checkpoint is taken, or encloses the other callbacks' hooks.
+        reroute(trainer, "save_checkpoint", training.call_with_average)
+        reroute(trainer.fit_loop.epoch_loop.val_loop, "run", training.call_with_average)
+        if getattr(trainer.precision_plugin, "scaler", None) is not None:
+            reroute(trainer.precision_plugin, "optimizer_step", _step_with_closure)
+
+
+def _step_with_closure(
+    scaled_step: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], **kwargs: Any
+) -> Any:
+    """With a GradScaler, Lightning calls the closure itself and hands `step` none for a trial."""
+    losses: list[Any] = []
+
+    def evaluate() -> Any:
+        losses.append(closure())
+        return losses[-1]
+
+    def repeat() -> Any:
+        """The optimizer's own call gets the known loss. Only a trial evaluates again."""
+        return losses.pop() if losses else closure()
+
+    def step_with_closure(**options: Any) -> Any:
+        return step(**options) if losses[-1] is None else step(closure=repeat, **options)
+
+    step, optimizer.step = optimizer.step, step_with_closure
+    try:
+        return scaled_step(optimizer, closure=evaluate, **kwargs)
+    finally:
+        optimizer.step = step
