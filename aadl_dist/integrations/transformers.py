@@ -1,11 +1,15 @@
 """Acceleration as a callback of Hugging Face's `Trainer`."""
 
-import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 
-from aadl_dist.integrations._training import Training, is_accelerated, reroute
+from aadl_dist.distributed.layouts.heap import search_heap
+from aadl_dist.integrations._training import Training, reroute
 
 __all__ = ["AccelerationCallback"]
 
@@ -34,20 +38,17 @@ class AccelerationCallback(TrainerCallback):
         self._training = Training(use_averaged_weights, options)
         self._loads_optimizer_with_best = False
 
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        trainer = _trainer_of(state)
+        reroute(trainer, "_load_optimizer_and_scheduler", partial(self._load_optimizer, trainer))
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        trainer, checkpoint = _calling_trainer()
-        optimizer, name = trainer.optimizer, type(self).__name__
-        # Trainer has loaded our checkpoint into a plain optimizer, which rounds the history to the
-        # weights' dtype, or under FSDP drops it. DeepSpeed's float32 master shards lose nothing.
-        is_ours = checkpoint is not None and name in trainer.state.stateful_callbacks
-        must_reload = is_ours and not (trainer.is_deepspeed_enabled or is_accelerated(optimizer))
-        if must_reload:
-            optimizer.param_groups[0].pop("aadl_dist", None)
-        self._training.start([optimizer], trainer.model, resumed=checkpoint is not None)
-        if must_reload:
-            trainer._load_optimizer_and_scheduler(checkpoint)
+        trainer, name = _trainer_of(state), type(self).__name__
+        self._training.start([trainer.optimizer], trainer.model, resumed=state.global_step > 0)
         trainer.state.stateful_callbacks[name] = []  # marks checkpoints, with nothing to restore
 
         for method in AVERAGED_METHODS:
@@ -75,11 +76,22 @@ class AccelerationCallback(TrainerCallback):
             self._training.leave_average_in_model()
         self._training.stop_averaging()
 
+    def _load_optimizer(self, trainer: Any, load: Callable[..., Any], folder: str | None) -> Any:
+        """A plain optimizer would round our history to the weights' dtype, or under FSDP drop it.
 
-def _calling_trainer() -> tuple[Any, str | None]:
-    """The Trainer and the checkpoint that it resumes from, neither of which callbacks are given."""
-    for frame, _ in traceback.walk_stack(None):
-        names = frame.f_locals
-        if isinstance(names.get("self"), Trainer) and "resume_from_checkpoint" in names:
-            return names["self"], names["resume_from_checkpoint"]
-    raise RuntimeError("aadl_dist: AccelerationCallback works only inside Trainer.train()")
+        DeepSpeed's float32 master shards lose nothing.
+        """
+        record = Path(folder or "", TRAINER_STATE_NAME)
+        if folder is not None and record.is_file() and not trainer.is_deepspeed_enabled:
+            marks = TrainerState.load_from_json(str(record)).stateful_callbacks
+            if type(self).__name__ in marks:
+                self._training.start([trainer.optimizer], trainer.model, resumed=True)
+        return load(folder)
+
+
+def _trainer_of(state: TrainerState) -> Any:
+    """Callbacks are given its parts, none of which refers back to it."""
+    for trainer in search_heap(lambda kind: issubclass(kind, Trainer)):
+        if vars(trainer).get("state") is state:
+            return trainer
+    raise RuntimeError("aadl_dist: AccelerationCallback works only in a transformers.Trainer")

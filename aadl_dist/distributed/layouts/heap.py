@@ -1,7 +1,8 @@
 """The last resort for finding what wraps a model or an optimizer.
 
-No parameter refers to its FSDP module, and no optimizer to the DeepSpeed engine that holds it. If
-neither `model` nor a wrapper given to `accelerate` leads there, only the collector's list does.
+No parameter refers to its FSDP module, no optimizer to the DeepSpeed engine that holds it, and
+nothing that a callback is given to Hugging Face's Trainer. If neither `model` nor a wrapper given
+to `accelerate` leads there, only the collector's list does.
 """
 
 import gc
