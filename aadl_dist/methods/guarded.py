@@ -82,7 +82,8 @@ class GuardedMethod(SecantMethod):
         if guard.jump_length and look.condemns(landing, loss, guard):
             self._hidden = look.hide_gradients(step, buckets)
             gradient = math.sqrt(landing.squared_gradient)
-            self._threatened = not gradient < self.threatening * guard.steepest
+            is_mild = gradient < self.threatening * guard.steepest and math.isfinite(loss or 0)
+            self._threatened = not is_mild
 
     def after_update(self, step: Step) -> Proposal | None:
         if self._hidden is None:

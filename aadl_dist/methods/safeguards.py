@@ -55,11 +55,15 @@ def was_erased(window: Window) -> bool:
     if len(window.residuals) < 3:
         return False
     earlier, before, after = window.residuals[-3:]
-    jump = window.norm(window.moves[-1] - after)
+    jump = window.moves[-1] - after
     was_plain = window.norm(window.moves[-2] - before) < 0.01 * window.norm(before)
     pace = window.norm(before) / window.norm(earlier) if window.norm(earlier) else 0.0
     # Where plain strides converge fast, they undo a jump by themselves.
-    return was_plain and pace > 0.7 and window.norm(window.moves[-1] - pace * before) < 0.3 * jump
+    if not (was_plain and pace > 0.7):
+        return False
+    surplus = window.moves[-1] - pace * before
+    length, limit = window.norm(surplus), window.norm(jump)
+    return length < 0.8 * limit and length * window.cosine(surplus, jump) < 0.3 * limit
 
 
 @dataclass
