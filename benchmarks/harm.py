@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from aadl_dist import accelerate, stats
-from benchmarks.harm_tasks import BOUNDED, TURNING, Task
+from benchmarks.harm_tasks import BOUNDED, HELD_OUT, TURNING, Task
 from benchmarks.reporting import Row, in_parallel
 
 STEPS = 1500
@@ -18,7 +18,7 @@ SPAN = 100
 SAMPLED = 10
 # Below this, an error is float32's rounding.
 SOLVED = 1e-6
-SUITES = {"Dynamics that turn": TURNING, "Weights with bounds": BOUNDED}
+SUITES = {"Dynamics that turn": TURNING, "Weights with bounds": BOUNDED, "Held out": HELD_OUT}
 
 
 class Outcome(NamedTuple):

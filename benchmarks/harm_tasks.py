@@ -152,6 +152,40 @@ def two_scales(make: Make, noise: float = 0.05, size: int = 20) -> Task:
     return Task([(make([{"params": [large]}, {"params": [small]}]), loss)], error)
 
 
+def rock_paper_scissors(make: Make, moves: int = 5) -> Task:
+    """Two softmax players of a cyclic game, each rewarded for its entropy."""
+    beats = torch.eye(moves).roll(1, 0)
+    ours, theirs = (torch.randn(moves, requires_grad=True) for _ in range(2))
+
+    def value() -> Tensor:
+        p, q = ours.softmax(0), theirs.softmax(0)
+        return p @ (beats - beats.T) @ q + 0.05 * (p @ p.log() - q @ q.log())
+
+    def error() -> Tensor:
+        return _squares(logits.softmax(0) - 1 / moves for logits in (ours, theirs))
+
+    return Task(_opponents(make, ours, theirs, value, together=False), error)
+
+
+def barrier(make: Make, size: int = 6) -> Task:
+    """A linear cost inside a polytope, whose walls follow no axis and stand at no round number."""
+    normals = torch.randn(2 * size, size) / size**0.5
+    normals, room = torch.cat([normals, -normals]), 2 + 2 * torch.rand(4 * size)
+    cost, point = torch.randn(size), torch.zeros(size, requires_grad=True)
+
+    def loss(point: Tensor = point) -> Tensor:
+        return cost @ point - 0.3 * (room - normals @ point).log().sum()
+
+    # Damped Newton steps, which never leave the polytope.
+    best = torch.zeros(size)
+    for _ in range(60):
+        scaled = normals / (room - normals @ best)[:, None]
+        gradient = cost / 0.3 + scaled.sum(0)
+        newton = torch.linalg.solve(scaled.T @ scaled, gradient)
+        best -= newton / (1 + (gradient @ newton).abs().sqrt())
+    return Task([(make([point]), loss)], lambda: loss() - loss(best))
+
+
 def sgd(rate: float, momentum: float = 0.0) -> Make:
     return partial(SGD, lr=rate, momentum=momentum)
 
@@ -177,4 +211,9 @@ BOUNDED: dict[str, Callable[[], Task]] = {
     "exponential wall, momentum": partial(counts, sgd(0.003, momentum=0.9)),
     "noisy small group, SGD": partial(two_scales, sgd(1.0)),
     "smooth small group, SGD": partial(two_scales, sgd(1.0), 0.0),
+}
+# No safeguard was chosen or changed on these.
+HELD_OUT: dict[str, Callable[[], Task]] = {
+    "cyclic game, two Adams": partial(rock_paper_scissors, adam(0.01, 0.5)),
+    "log barrier, Adam": partial(barrier, adam(0.005)),
 }

@@ -58,7 +58,9 @@ def condemns(landing: Landing, loss: float | None, guard: Guard) -> bool:
 
 def hide_gradients(step: Step, buckets: Sequence[Bucket]) -> list[tuple[Tensor, Tensor]]:
     """Keep them out of the optimizer's state. Returns those that are to be put back."""
-    parameters = (p for b in buckets for shard in b.shards for p in (shard.parameter, *shard.aliases))
+    parameters = (
+        p for b in buckets for shard in b.shards for p in (shard.parameter, *shard.aliases)
+    )
     hidden = [(p, p.grad) for p in parameters if p.grad is not None]
     for parameter, gradient in hidden:
         # torch's optimizers skip a parameter without a gradient, but others may raise.
