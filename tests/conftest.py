@@ -17,6 +17,17 @@ GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 os.environ.setdefault("AADL_TEST_GPUS", json.dumps({n: os.getenv(n) for n in GPU_VARIABLES}))
 os.environ.update(dict.fromkeys(GPU_VARIABLES, ""))
 
+if torch.__version__ < "2.7":
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    # What its FSDP2 lacks on a CPU: events, and a mean that does not need NCCL.
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
+    _fsdp_collectives._get_gradient_divide_factors = lambda shards, replicas, _: (
+        1,
+        shards.size() * (replicas.size() if replicas else 1),
+    )
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
