@@ -73,8 +73,8 @@ def accelerate(
         local_sgd: Ranks hold copies that train apart, and each sync averages them.
         history_dtype: The dtype of stored differences. None: float32 or wider.
         save_history: False keeps the history out of `state_dict`; it then restarts on resume.
-        outer_lr: The rate of "outer_nesterov". None: 0.7.
-        outer_momentum: Its momentum. None: 0.9 under local SGD, and otherwise 0.3.
+        outer_lr: The rate of "outer_nesterov". None: 0.7 under local SGD, and otherwise 0.6.
+        outer_momentum: Its momentum. None: 0.9 under local SGD, and otherwise 0.5.
 
     Raises:
         TypeError, ValueError: An option is bad, or the optimizer is unsupported or already

@@ -73,7 +73,9 @@ class Attachment:
         run = self.run
         if update is None or not run.schedule.steps or run.schedule.next_step_stores:
             self.ledger.note_stepped(run.layout.local_optimizer)
-        if update is not None:
+        if update is None:
+            run.writes.after_step()
+        else:
             update.after(result)
 
 

@@ -157,3 +157,53 @@ def test_a_copy_made_inside_keeps_the_averaged_weights_until_it_trains():
     run.train(5)
     assert_same(twin.weights, expected)
     assert_same(twin.train(5).weights, run.weights)
+
+
+def test_steps_at_a_rate_of_0_and_forwards_that_write_are_no_cause_for_a_warning():
+    torch.manual_seed(0)
+    data = torch.arange(6), torch.ones(6, 4)
+    run = averaging(nn.Embedding(6, 4, max_norm=1.0), data=data).train(21)
+    for _ in range(10):
+        run.loss()
+    assert not torch.equal(averaged(run), run.weights)
+    run.optimizer.param_groups[0]["lr"] = 0
+    assert not torch.equal(averaged(run.train(10)), run.weights)
+
+
+def test_weights_loaded_past_the_version_counter_are_noticed_too():
+    run = averaging(store_each_nth=10).train(200)
+    nn.utils.vector_to_parameters(Run(network(seed=4)).weights, run.model.parameters())
+    with pytest.warns(RuntimeWarning, match="other weights were loaded"):
+        assert_same(averaged(run), run.weights)
+    assert_same(averaged(run.train(3)), run.weights)
+
+
+def test_a_cache_filled_in_place_goes_back_with_its_counter():
+    run = averaging().train(9)
+    layer = run.model[0]
+    layer.register_buffer("table", torch.zeros(4))
+    layer.filled = 0
+    with averaged_weights(run.optimizer):
+        layer.table[:2], layer.filled = 1, 2
+    assert (layer.table.sum(), layer.filled) == (0, 0)
+
+
+def test_buffers_resume_exactly_from_two_blocks_with_a_training_pass_inside():
+    def build():
+        model = nn.Sequential(nn.BatchNorm1d(5, momentum=None), network()).double()
+        return [averaging(model, optimizer=adam(part.parameters())) for part in model]
+
+    def train(runs):
+        for run in runs * 9:
+            run.train(1)
+        return runs[0].model.state_dict()
+
+    unbroken, resumed = build(), build()
+    train(unbroken)
+    with averaged_weights(unbroken[0].optimizer), averaged_weights(unbroken[1].optimizer):
+        unbroken[0].loss()
+        saved = [run.save() for run in unbroken]
+    resumed[0].model.load_state_dict(saved[0]["model"])
+    for run, checkpoint in zip(resumed, saved, strict=True):
+        run.optimizer.load_state_dict(checkpoint["optimizer"])
+    assert_same(train(resumed), train(unbroken))

@@ -6,7 +6,7 @@ from problems import Run
 from aadl_dist import accelerate, stats
 
 
-def on_a_bowl(noise, steps=1500, **options):
+def on_a_bowl(noise, steps=1500, decay=1.0, **options):
     torch.manual_seed(0)
     weight, goal = torch.zeros(50, requires_grad=True), torch.randn(50)
     optimizer = accelerate(torch.optim.SGD([weight], 0.05), **options)
@@ -15,6 +15,7 @@ def on_a_bowl(noise, steps=1500, **options):
             weight.detach() - goal + noise * torch.randn(50)
         )
         optimizer.step()
+        optimizer.param_groups[0]["lr"] *= decay
     return stats(optimizer)
 
 
@@ -28,6 +29,7 @@ def test_a_run_that_converged_after_a_few_jumps_is_still_a_smooth_one():
 def test_a_noisy_run_is_told_what_identity_saves():
     found = on_a_bowl(noise=1)
     assert "'identity'" in found.advice and "saves 2 kB" in found.advice
+    assert "'identity'" in on_a_bowl(noise=1, decay=0.993).advice
     assert on_a_bowl(noise=1, acceleration_type="identity").advice == ""
 
 

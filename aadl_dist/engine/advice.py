@@ -3,8 +3,8 @@
 from aadl_dist.engine.run import Run
 from aadl_dist.report import SKIP_CAUSES, Stats, size_as_text
 
-# Weights this much nearer to their average than they once were have converged.
-CONVERGED = 3e-3
+# The average takes about this many attempts to catch up with weights that have converged.
+SETTLING_ATTEMPTS = 15
 # An attempt needs this many stored iterates.
 ENOUGH_ITERATES = 4
 
@@ -35,7 +35,7 @@ def _advice(run: Run) -> str:
             "This optimizer has not stepped. If training has begun, a framework has replaced it: "
             "accelerate the one that it made."
         )
-    if not tally.outcomes and schedule.stored >= ENOUGH_ITERATES:
+    if run.method.needs and not tally.outcomes and schedule.stored >= ENOUGH_ITERATES:
         period = max(options.frequency or 1, schedule.stride) * options.sync_frequency
         return (
             f"No attempt yet: frequency={options.frequency} and sync_frequency="
@@ -56,11 +56,10 @@ def _better_type(run: Run) -> tuple[str, str]:
     smooth, noisy, handed_over = (
         tally.regimes.get(r, 0) for r in ("smooth", "noisy", "handed over")
     )
-    converged = tally.last_distance < CONVERGED * tally.greatest_distance
-    if converged or 0 < smooth >= noisy:
-        if not smooth:
-            return "", ""
-        story = "Strides agreed until the run settled" if noisy else "The run was smooth"
+    if smooth and noisy <= smooth + SETTLING_ATTEMPTS * tally.has_settled:
+        story = (
+            "Strides agreed until the run settled" if tally.has_settled else "The run was smooth"
+        )
         return "quasi_newton", story + ". If the loss is deterministic, try {}: it is far faster."
     if not (noisy or handed_over) or vectors is None:
         return "", ""

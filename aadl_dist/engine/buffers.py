@@ -18,14 +18,17 @@ Named = dict[str, Tensor]
 WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
+def is_statistic(name: str) -> bool:
+    """By torch's convention, as in `running_mean`."""
+    return name.rpartition(".")[2].lstrip("_").startswith("running_")
+
+
 def statistics_of(model: nn.Module | None) -> Named:
-    """By torch's convention, as in `running_mean`. Aliases of this rank's elements."""
-    buffers = _floating_buffers(model).items()
-    return {n: b for n, b in buffers if n.rpartition(".")[2].lstrip("_").startswith("running_")}
+    return {name: b for name, b in _floating_buffers(model).items() if is_statistic(name)}
 
 
-def write_statistics(model: nn.Module | None, values: Named) -> None:
-    for name, buffer in statistics_of(model).items():
+def write_buffers(live: Named, values: Named) -> None:
+    for name, buffer in live.items():
         if name in values and values[name].shape == buffer.shape:
             overwrite(buffer, values[name].to(buffer))
 
@@ -34,14 +37,20 @@ def as_text(values: Named) -> str:
     """Text, because FSDP1's broadcast of a checkpoint drops tensors that are no parameter's."""
     archive = io.BytesIO()
     if values:
-        arrays = {name: value.cpu().numpy() for name, value in values.items()}
+        arrays = {
+            name: (v.float() if v.dtype == torch.bfloat16 else v).cpu().numpy()
+            for name, v in values.items()
+        }
         np.savez(archive, **arrays)  # type: ignore[arg-type]
     return base64.b64encode(archive.getvalue()).decode()
 
 
 def from_text(text: str, model: nn.Module | None) -> Named:
-    arrays = np.load(io.BytesIO(base64.b64decode(text))) if text else {}
-    values = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    try:
+        arrays = np.load(io.BytesIO(base64.b64decode(text))) if text else {}
+        values = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    except Exception as error:  # zipfile raises many kinds
+        raise ValueError(f"the buffers cannot be read: {error!r}") from error
     return cast(Named, _InOrder(list(values.values()), model)) if "arr_0" in values else values
 
 
@@ -69,10 +78,14 @@ class _InOrder(Mapping[str, Tensor]):
 
 
 def _floating_buffers(model: nn.Module | None) -> Named:
+    return {name: b for name, b in buffers_of(model).items() if b.is_floating_point()}
+
+
+def buffers_of(model: nn.Module | None) -> Named:
+    """Aliases of this rank's elements of the dense ones."""
     found: Named = {}
     for name, buffer in () if model is None else model.named_buffers():
-        dense = buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
-        if dense and buffer.is_floating_point():
+        if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):
             bare = ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
             found[name if bare in found else bare] = local_tensor(buffer)
     return found

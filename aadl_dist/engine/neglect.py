@@ -5,10 +5,12 @@ from torch import Tensor, nn
 
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.optimizers import parameters_of
-from aadl_dist.storage.shards import real_view
+from aadl_dist.storage.shards import local_tensor
 
 # More in-place writes than loading, broadcasting and swapping in an EMA would make.
-MANY_WRITES = 8
+MANY_WRITES = 3
+# A projection takes back at most one step, so a change this many steps long is something else.
+MANY_STEPS = 3
 SAMPLE_SIZE = 256
 
 NEGLECT_WARNING = (
@@ -20,38 +22,45 @@ NEGLECT_WARNING = (
 
 
 class WriteCounter:
-    """Counts in-place writes to one parameter between steps, from autograd's version counter."""
+    """Watches one parameter between steps, by its version counter and a few of its values."""
 
     def __init__(self, layout: Layout, expects_load: bool = False) -> None:
         trainable = (p for p in parameters_of(layout.global_optimizer) if p.requires_grad)
         usable = (p for p in trainable if p.layout == torch.strided and not nn.parameter.is_lazy(p))
         self._parameter = next(usable, torch.zeros(0))
-        self._version, self._usual = self._parameter._version, 0
-        # Until the first step, because fused kernels and writes to `.data` are not counted.
-        self._sample = None if expects_load else self._read_sample()
+        self._version = self._parameter._version
+        self._earlier = self._sample = None if expects_load else self._read_sample()
 
     @property
     def unusual_writes(self) -> int:
-        """Since the last step, beyond those of a projection that follows every step."""
-        return self._parameter._version - self._version - self._usual
+        """Since the last step. Fused kernels and writes to `.data` are not counted."""
+        return self._parameter._version - self._version
+
+    def has_changed(self) -> bool:
+        """Since the last step, by much more than in that step."""
+        now, last, earlier = self._read_sample(), self._sample, self._earlier
+        if now is None or last is None or now.shape != last.shape:
+            return False
+        last = last.to(now)
+        earlier = last if earlier is None or earlier.shape != now.shape else earlier.to(now)
+        return bool((now - last).abs().sum() > MANY_STEPS * (last - earlier).abs().sum())
 
     def is_trained_elsewhere(self) -> bool:
-        if self._sample is not None and not self.unusual_writes:
-            now = self._read_sample()
-            comparable = now is not None and now.shape == self._sample.shape
-            return comparable and not torch.equal(now, self._sample.to(now))  # type: ignore[arg-type]
-        return self.unusual_writes >= (MANY_WRITES if self._sample is None else 3)
+        return not 0 < self.unusual_writes < MANY_WRITES and self.has_changed()
 
     def before_step(self) -> None:
-        self._usual, self._sample = min(self._parameter._version - self._version, 2), None
+        pass
 
     def after_step(self) -> None:
         self._version = self._parameter._version
+        self._earlier, self._sample = self._sample, self._read_sample()
 
     def excuse(self, unusual_writes: int) -> None:
         """Take the count back to what it was before writes of our own."""
         self._version += self.unusual_writes - unusual_writes
 
     def _read_sample(self) -> Tensor | None:
-        weight = real_view(self._parameter)
-        return None if weight.is_meta else weight.reshape(-1)[:SAMPLE_SIZE].clone()
+        weight = torch.atleast_1d(local_tensor(self._parameter))
+        return (
+            None if weight.is_meta else weight[-(1 if weight.ndim > 1 else SAMPLE_SIZE) :].clone()
+        )

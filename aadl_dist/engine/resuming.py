@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.engine.buffers import write_statistics
+from aadl_dist.engine.buffers import buffers_of, write_buffers
 from aadl_dist.engine.swapping import Raw
 from aadl_dist.storage.checksums import element_checksums
 from aadl_dist.storage.shards import real_view
@@ -52,7 +52,7 @@ class Resumption:
                 real_view(parameter).copy_(self.raw.weights[id(parameter)])
         # Raw weights that equal the averaged ones match again after the first training forward.
         if changes or not self._statistics_are_back:
-            write_statistics(model, self.raw.statistics)
+            write_buffers(buffers_of(model), self.raw.buffers)
         self._statistics_are_back = True
         torch.clear_autocast_cache()
         self.lacks_shown = False

@@ -16,7 +16,7 @@ from aadl_dist.distributed.replicas import Replicas
 from aadl_dist.distributed.topology import Topology
 from aadl_dist.engine.averaging import Average
 from aadl_dist.engine.memory import Memory
-from aadl_dist.engine.neglect import NEGLECT_WARNING, WriteCounter
+from aadl_dist.engine.neglect import MANY_WRITES, NEGLECT_WARNING, WriteCounter
 from aadl_dist.engine.resuming import Resumption
 from aadl_dist.engine.schedule import Schedule
 from aadl_dist.engine.swapping import Raw, swapped_in
@@ -91,7 +91,7 @@ class Run:
             if topology.unequal_counters:
                 self.schedule = Schedule()
                 topology.declare_counters_equal()
-        self.replicas.start(not self.tally.steps, self.warn_once)
+        self.replicas.start(regrouped or not self.tally.steps, self.warn_once)
         if not self.schedule.steps:
             self.adopt_stride(topology.momentum)
         if self.finish_resuming():
@@ -128,7 +128,7 @@ class Run:
         """Across ranks the schedule stays, so that one of them may do this alone."""
         self.put_raw_back()
         self.restart()
-        self.writes = WriteCounter(self.layout)
+        self.average, self.writes = Average(self.options.model), WriteCounter(self.layout)
         if self.replicas.are_absent:
             self.schedule = Schedule()
             self._start_again()
@@ -183,8 +183,8 @@ class Run:
         elif resumption.lacks_shown:
             self.average.restart() if self.method.shown == "average" else self.restart()
         self.memory.vectors.fill_missing(resumption.checksums)
-        if not self.writes.is_trained_elsewhere():
-            self.writes.excuse(0)
+        if self.writes.unusual_writes < 2 * MANY_WRITES:
+            self.writes.excuse(0)  # they were the load's
         return changed
 
     @contextmanager
@@ -238,10 +238,14 @@ class Run:
     def _vectors_to_show(self) -> Vectors | None:
         exists = self.average.count if self.method.shown == "average" else self.method.has_started
         vectors = self.memory.usable_vectors(self.layout, despite_growth=True) if exists else None
-        is_stale = self.phase is Phase.CAPTURED or self.writes.is_trained_elsewhere()
-        if vectors and not is_stale and self.writes.unusual_writes > 0:
+        is_neglected = self.phase is Phase.CAPTURED or self.writes.is_trained_elsewhere()
+        was_written = self.writes.unusual_writes > 0 or self.writes.has_changed()
+        # Between syncs, a replica that trains apart may rightly be far from the common average.
+        if vectors and not is_neglected and (was_written or not self.replicas.train_apart):
             distance = self.average.squared_distance(vectors, lambda _: 1.0) ** 0.5
-            is_stale = self.average.is_left_behind(distance)
-        if is_stale:
+            if self.average.is_left_behind(distance):
+                # The next sync would restart it, which is news only if no step came since.
+                vectors, is_neglected = None, was_written
+        if is_neglected:
             self.warn_once(NEGLECT_WARNING)
-        return None if is_stale else vectors
+        return None if is_neglected else vectors

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from aadl_dist.engine.buffers import is_statistic
 from aadl_dist.storage.shards import local_tensor, overwrite
 
 
@@ -20,8 +21,12 @@ def keep_buffers(restore: ExitStack, module: nn.Module) -> None:
     """The module's own, and not its children's."""
     attributes = {name: value for name, value in vars(module).items() if _is_plain(name, value)}
     restore.callback(_put_buffers_back, module, dict(module._buffers), attributes)
-    for buffer in module.buffers(recurse=False):
+    # A cache that is filled in place goes back with its counters.
+    counters = {name: value for name, value in attributes.items() if type(value) is int}
+    for name, buffer in module.named_buffers(recurse=False):
         _keep_values(restore, buffer)
+        if counters and not (is_statistic(name) or buffer.is_inference()):
+            restore.callback(_put_counters_back, module, counters, buffer, buffer._version)
 
 
 class ModuleSnapshot:
@@ -95,6 +100,13 @@ def _put_buffers_back(
     for name, buffer in buffers.items():
         now[name] = buffer
     vars(module).update(attributes)
+
+
+def _put_counters_back(
+    module: nn.Module, counters: dict[str, Any], buffer: Tensor, version: int
+) -> None:
+    if buffer._version != version:
+        vars(module).update(counters)
 
 
 def _is_plain(name: str, value: object) -> bool:

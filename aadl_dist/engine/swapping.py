@@ -1,5 +1,6 @@
 """Holding other weights in the model for the length of a block, which then leaves no trace."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -8,18 +9,32 @@ import torch
 from torch import Tensor, nn
 
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.engine.buffers import Named, statistics_of, write_statistics
+from aadl_dist.engine.buffers import Named, buffers_of, is_statistic, statistics_of, write_buffers
 from aadl_dist.engine.snapshots import keep_buffers
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.shards import real_view
 from aadl_dist.storage.vectors import Vectors
+
+# With several optimizers, only the outermost block finds a model's raw buffers in it.
+_raw_buffers: weakref.WeakKeyDictionary[nn.Module, Named] = weakref.WeakKeyDictionary()
 
 
 class Raw(NamedTuple):
     """What training left in the model. Weights are by parameter id."""
 
     weights: dict[int, Tensor]
-    statistics: Named
+    buffers: Named
+    model: nn.Module | None = None
+
+    @property
+    def statistics(self) -> Named:
+        """Those, and any other buffer that the model no longer holds as it was."""
+        live = buffers_of(self.model)
+        return {
+            name: raw
+            for name, raw in self.buffers.items()
+            if is_statistic(name) or name not in live or not torch.equal(live[name].to(raw), raw)
+        }
 
 
 @contextmanager
@@ -44,18 +59,20 @@ def swapped_in(
             restore.callback(_write_all, kept)
             for module in modules:
                 keep_buffers(restore, module)
-            wide = {
-                n: b.to(torch.promote_types(b.dtype, torch.float32), copy=True)
-                for n, b in statistics_of(model).items()
-            }
+            buffers: Named = {}
+            if model is not None:
+                if model not in _raw_buffers:
+                    _raw_buffers[model] = {name: b.clone() for name, b in buffers_of(model).items()}
+                    restore.callback(_raw_buffers.pop, model)
+                buffers = _raw_buffers[model]
             for bucket in vectors.buckets:
                 bucket.load_weights(name)
             # With everything frozen, the user is only evaluating.
             if any(p.requires_grad for p in parameters_of(layout.global_optimizer)):
                 _write_all([(p, values) for p, values in kept if not p.requires_grad])
-            write_statistics(model, statistics)
+            write_buffers(statistics_of(model), statistics)
             torch.clear_autocast_cache()
-        yield Raw({id(p): values for p, values in kept if id(p) in ours}, wide)
+        yield Raw({id(p): values for p, values in kept if id(p) in ours}, buffers, model)
 
 
 def _close_in_training_mode(restore: ExitStack, rewriters: list[nn.Module]) -> None:
@@ -75,7 +92,7 @@ def _in_training_mode(roots: list[nn.Module]) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             if module.training != mode:
-                module.train(mode)
+                module.train() if mode else module.eval()
 
 
 @torch.inference_mode(False)

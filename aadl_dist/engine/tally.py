@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, field
 
 logger = logging.getLogger("aadl_dist")
+# Weights this much nearer to their average than they once were have come to rest.
+SETTLED = 3e-3
 
 
 @dataclass
@@ -20,6 +22,11 @@ class Tally:
     last_distance: float = 0.0
     greatest_distance: float = 0.0
 
+    @property
+    def has_settled(self) -> bool:
+        """Then strides disagree through rounding, which says nothing of the loss's noise."""
+        return self.last_distance < SETTLED * self.greatest_distance
+
     def count_step(self) -> None:
         self.steps += 1
 
@@ -29,7 +36,9 @@ class Tally:
     def count_attempt(self, outcome: str, regime: str, length: float) -> None:
         logger.debug("step %d: %s, %s, length %.3g", self.steps, outcome, regime, length)
         self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
-        self.regimes[regime] = self.regimes.get(regime, 0) + 1
+        self.regimes[regime] = self.regimes.get(regime, 0) + (
+            regime != "noisy" or not self.has_settled
+        )
         self.regime = regime
         if outcome == "jump":
             self.last_jump_step, self.last_jump_length = self.steps, float(length)

@@ -21,9 +21,9 @@ from aadl_dist.storage.vectors import Bucket, Vector
 # The rate and the momentum. A mean over replicas is a short and quiet step, which can bear far
 # more momentum than one optimizer's own, whose rate is already tuned.
 UNDER_LOCAL_SGD = (0.7, 0.9)
-OTHERWISE = (0.7, 0.3)
-# A change this many times longer than recent ones is a load, and no gradient.
-SURPRISE = 20.0
+OTHERWISE = (0.6, 0.5)
+# A change this many times longer than recent ones, and such a share of the weights, is a load.
+SURPRISE, LOADED_SHARE = 20.0, 0.3
 REACH_DECAY = 0.9
 
 
@@ -39,7 +39,7 @@ class OuterNesterov(Method):
         options.refuse("average", False, "which keeps no iterates: use averaged_weights")
         super().__init__(options)
         self.needs = {"anchor": Vector("exact", is_position=True), "momentum": Vector("compact")}
-        self.summary_size = 3
+        self.summary_size = 4
         self.restart()
         self._alike = True
         self._moved: list[tuple[Bucket, Chunk]] = []
@@ -63,16 +63,16 @@ class OuterNesterov(Method):
             self._start_after(step)
 
     def summarise(self, step: Step) -> Array:
-        """With the squared lengths of the change, and of the jump that it would bring."""
-        total = np.zeros(2)
+        """With the squared lengths of the change, the jump that it would bring, and the weights."""
+        total = np.zeros(3)
         rate, momentum = self._settings(step)
         for bucket in self._buckets if step.at_sync else ():
             lengths = []
             for span, weights in bucket.chunks_of_weights():
                 change, velocity = self._outer_gradient(bucket, span, weights, momentum)
                 jump = change - rate * change.add(velocity, alpha=momentum)
-                lengths += [change.norm(), jump.norm()]
-            squares = np.square(torch.stack(lengths).tolist()).reshape(-1, 2)
+                lengths += [change.norm(), jump.norm(), weights.to(change).norm()]
+            squares = np.square(torch.stack(lengths).tolist()).reshape(-1, 3)
             total += step.ranks.share(bucket.sharding) * squares.sum(0)
         return np.array([self._started_at, *total])
 
@@ -80,12 +80,12 @@ class OuterNesterov(Method):
         if not step.at_sync:
             return Proposal("nothing", "outer steps")
         started_at = summaries[:, 0]
-        change, length = (math.sqrt(math.fsum(column)) for column in summaries[:, 1:].T)
+        change, length, size = (math.sqrt(math.fsum(column)) for column in summaries[:, 1:].T)
         self._alike = bool((summaries == summaries[0]).all())
         if not math.isfinite(change + length):
             self.restart()
             return Proposal("non_finite", "diverged")
-        is_load = 0 < SURPRISE * self._reach < change
+        is_load = 0 < SURPRISE * self._reach < change > LOADED_SHARE * size
         if is_load or (started_at != started_at[0]).any() or self._started_at > step.number:
             self._start_after(step)
             return Proposal("short_history", "starting")
