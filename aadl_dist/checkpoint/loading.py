@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from zipfile import BadZipFile
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from aadl_dist.schema import conform
 from aadl_dist.storage.shards import local_tensor
 from aadl_dist.storage.vectors import Vectors
 
-DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, BadZipFile, EOFError)
+DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError)
 
 
 @torch.no_grad()
@@ -28,6 +27,7 @@ def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> 
     run.load(None)
     if header is None:
         return
+    history = None
     try:
         migrated = migrate(json.loads(header), entries)
         counters, history = validate(migrated)
@@ -41,9 +41,11 @@ def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> 
         run.restart()
         damaged = isinstance(error, DAMAGE)
         reason = f"the checkpoint's header is damaged ({error!r})" if damaged else error
+        raw = " It held the raw weights, so training goes on from the model's averaged ones."
         warnings.warn(
-            f"aadl_dist: the history restarts, because {reason}. The optimizer's own state was "
-            "loaded.",
+            f"aadl_dist: the history restarts, because {reason}."
+            f"{raw if history and history['raw'] is not None else ''} "
+            "The optimizer's own state was loaded.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -90,7 +92,8 @@ def _load_vectors(
     # torch.distributed.checkpoint fills our own tensors in place, which spares a second history.
     aliased = (ledger.aliased_by(entry.get(CHECKSUMS)) for entry in saved.values())
     vectors = next(filter(None, aliased), None)
-    if vectors is None or not vectors.covers(shards):
+    # What was displaced by raw weights may alias the very slot that they are about to fill.
+    if vectors is None or not vectors.covers(shards) or any(SHOWN in e for e in saved.values()):
         vectors = run.memory.allocate(shards)
     slots, extras, checksums = vectors.slots(), vectors.extra_slots(), {}
     for index, parameter in enumerate(parameters_of(optimizer)):

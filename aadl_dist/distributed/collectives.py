@@ -40,7 +40,12 @@ class Collectives:
         self.rank = 0 if group is None else dist.get_rank()
         self.alone, self.is_first = len(self.ranks) == 1, self.rank == self.ranks[0]
         self._weights_device = weights_device
+        self._serial = 0.0
         self.announce("the handshake")
+
+    def identify(self, serial: float) -> None:
+        """Tells this optimizer's roll calls from those of others on the same group."""
+        self._serial = serial
 
     def announce(self, occasion: str, step: int = 0) -> None:
         """The next gather also checks that all ranks are at this point."""
@@ -102,18 +107,20 @@ class Collectives:
 
     def _call_roll(self, row: NDArray[np.float64]) -> NDArray[np.float64] | None:
         """The ranks' rows, if they were short enough to go along."""
-        mine, fits = np.zeros(ROLL_CALL_SIZE), len(row) + 3 <= ROLL_CALL_SIZE
-        mine[:3] = *self._point, len(row)
+        mine, fits = np.zeros(ROLL_CALL_SIZE), len(row) + 4 <= ROLL_CALL_SIZE
+        mine[:4] = *self._point, self._serial, len(row)
         if fits:
-            mine[3 : 3 + len(row)] = row
+            mine[4 : 4 + len(row)] = row
         rows = self._all_gather(torch.from_numpy(mine)).numpy()
-        if len(strays := np.flatnonzero((rows[:, :3] != mine[:3]).any(1))):
+        if len(strays := np.flatnonzero((rows[:, :4] != mine[:4]).any(1))):
+            other = rows[strays[0]]
+            whose = " of another optimizer" if other[2] != mine[2] and other[0] == mine[0] else ""
             raise RuntimeError(
                 f"aadl_dist: the ranks are out of step. Rank {self.rank} is at {_place(mine)}, but "
-                f"rank {self.ranks[strays[0]]} is at {_place(rows[strays[0]])}. {LIKELY_CAUSES}"
+                f"rank {self.ranks[strays[0]]} is at {_place(other)}{whose}. {LIKELY_CAUSES}"
             )
         self._all_here = True
-        return rows[:, 3 : 3 + len(row)] if fits else None
+        return rows[:, 4 : 4 + len(row)] if fits else None
 
     def _all_gather(self, row: Tensor, group: Any = None) -> Tensor:
         rows = [torch.empty_like(row) for _ in self.ranks]

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -19,6 +20,7 @@ from aadl_dist.storage.shards import local_tensor, overwrite, real_view, shaped_
 
 # Replicas this far from their mean, as a share of their weights' length, share no past.
 UNRELATED = 0.1
+EQUAL = 1e-6  # the mean of equal numbers can round to another
 
 
 class Replicated(NamedTuple):
@@ -77,14 +79,12 @@ def start_as_one(layout: Layout, collectives: Collectives) -> bool:
     parameters = [
         p for p in parameters_of(layout.global_optimizer) if p.is_floating_point() or p.is_complex()
     ]
-    spread = sum(
-        float((real_view(p) - collectives.mean(real_view(p))).norm()) ** 2 for p in parameters
-    )
-    # Matrices where there are any: a norm layer's ones are equal in unrelated models too.
-    telling = [p for p in parameters if p.ndim > 1] or parameters
-    size = sum(float(real_view(p).float().norm()) ** 2 for p in telling)
-    spread, size = collectives.all_gather([spread, size]).sum(0)
-    if not spread > UNRELATED**2 * size:
+    weights = [real_view(parameter) for parameter in parameters]
+    lengths = [[float((w - collectives.mean(w)).norm()), float(w.float().norm())] for w in weights]
+    spreads, sizes = collectives.all_gather(lengths).max(0).T
+    # What is equal, such as a frozen base or a norm layer's ones, says nothing of the rest.
+    differing = spreads > EQUAL * sizes
+    if not np.linalg.norm(spreads[differing]) > UNRELATED * np.linalg.norm(sizes[differing]):
         return False
     for parameter in parameters:
         overwrite(parameter, from_first(collectives, local_tensor(parameter), [collectives.ranks]))

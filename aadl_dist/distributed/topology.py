@@ -1,5 +1,6 @@
 """The ranks that accelerate one model together: the handshake, and who is whose replica."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
@@ -15,6 +16,8 @@ from aadl_dist.options import Options
 from aadl_dist.storage.checksums import DIGEST_MODULUS, digest, fingerprint
 from aadl_dist.storage.shards import local_tensor
 from aadl_dist.storage.vectors import Vectors
+
+_serials = itertools.count(1)
 
 
 class Topology:
@@ -37,8 +40,10 @@ class Topology:
         shared = options.shared()
         mine = {name: digest(value) for name, value in shared.items()}
         numbers = {**mine, **counters, **self._identity(), "momentum": momentum, "idle": is_idle}
+        numbers["serial"] = next(_serials)
         gathered = self.collectives.all_gather(list(numbers.values()))
         table = dict(zip(numbers, gathered.T, strict=True))
+        self.collectives.identify(table["serial"][0])
         for name, value in shared.items():
             if differing := self._unlike_first(table[name]):
                 raise ValueError(

@@ -57,7 +57,6 @@ class Cycle:
         # Where ranks have rates of their own, the others may be counting this step.
         if is_idle and run.schedule.steps and not run.replicas.have_own_rates:
             return None
-        run.writes.before_step()
         self._closure, self._vectors = closure, None
         self._kind_of_step = run.schedule.next_step_stores, run.schedule.has_just_moved
         return self

@@ -48,9 +48,6 @@ class WriteCounter:
     def is_trained_elsewhere(self) -> bool:
         return not 0 < self.unusual_writes < MANY_WRITES and self.has_changed()
 
-    def before_step(self) -> None:
-        pass
-
     def after_step(self) -> None:
         self._version = self._parameter._version
         self._earlier, self._sample = self._sample, self._read_sample()

@@ -34,6 +34,10 @@ def test_ranks_at_different_points_are_named_and_the_group_stays_usable():
             RuntimeError, match=r"averaged_weights.*check_replicas|check_replicas.*av"
         ):
             averaged_weights(zero.optimizer).__enter__() if rank else check_replicas(zero.optimizer)
+
+        twins = [Run(local_sgd=True).train(1) for _ in range(2)]
+        with pytest.raises(RuntimeError, match="step 2 of another optimizer"):
+            twins[rank].train(1)
         return zero.train(6).weights
 
     assert_same(*run_on_ranks(2, job))
