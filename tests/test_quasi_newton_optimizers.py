@@ -188,6 +188,16 @@ def test_resume_is_exact_at_every_step_of_every_phase():
     assert regimes == {"warming up", "descending", "converged", "handed over"}
 
 
+def test_a_parameter_that_was_not_saved_moves_once_it_has_a_gradient():
+    run = Run(**OPTIONS, optimizer=adam)
+    for _ in range(10):
+        run.closure()
+        run.model[0].weight.grad = None
+        run.optimizer.step()
+    resumed = Run(**OPTIONS, optimizer=adam).load(run.save())
+    assert_same(resumed.train(STEPS).weights, run.train(STEPS).weights)
+
+
 @pytest.mark.parametrize("damage", [{"rows": [7]}, {"columns": []}, {"changes": [0.0] * 5}])
 def test_damaged_pairs_restart_the_history(damage):
     checkpoint = Run(**OPTIONS).train(STEPS).save()

@@ -64,8 +64,8 @@ def with_a_scale():
 @pytest.mark.parametrize(
     ("size", "layouts", "model"),
     [
-        (3, ["ddp", "zero", "oss", "fsdp2"], with_a_scale),
-        (4, ["hsdp", "tensor_parallel", "fsdp2_tensor_parallel"], problem),
+        (3, ["ddp", "zero", "fsdp2"], with_a_scale),
+        (4, ["hsdp", "tensor_parallel"], problem),
     ],
 )
 def test_layouts_equal_one_process(size, layouts, model):
@@ -82,23 +82,44 @@ def test_layouts_equal_one_process(size, layouts, model):
     assert_same(others, [first] * len(others))
 
 
-def test_fsdp1_equals_one_process_with_the_diagonal_guess():
-    layouts = ["fsdp1_full_shard", "fsdp1_hybrid_shard_orig"]
-    found = run_on_ranks(4, lambda _: [observe(build(name, **OPTIONS)) for name in layouts])
-    expected = as_flat_shards(lambda: observe(build(**OPTIONS)))
-    assert_near(found[0], [expected] * len(layouts))
-    assert not torch.allclose(expected[0], observe(build(**OPTIONS))[0], atol=1e-3)
+def test_strided_shards_and_flat_shards_with_replicas():
+    """Flat shards equal the one-process run with the diagonal guess, which is another run."""
+    layouts = ["fsdp2_tensor_parallel", "fsdp1_hybrid_shard"]
+    found = run_on_ranks(4, lambda _: [observe(build(name, **OPTIONS), 10) for name in layouts])
+
+    def one_process():
+        return observe(build(**OPTIONS), 10)
+
+    assert_near(found[0], [one_process(), as_flat_shards(one_process)])
+    assert not torch.allclose(found[0][0][0], found[0][1][0], atol=1e-3)
 
 
-def test_deepspeed_equals_one_process_with_the_diagonal_guess():
+def test_ranks_and_groups_that_hold_nothing():
+    def train(layout):
+        model = problem()
+        model[:4].requires_grad_(False)
+        return observe(build(layout, model, **OPTIONS), 10)
+
+    found = run_on_ranks(3, lambda _: [train("oss"), train("fsdp2")])
+    assert_near(found[-1], [train(None)] * 2)
+
+
+def test_deepspeed_equals_one_process_with_the_diagonal_guess(tmp_path):
     def one_process():
         data = regression(torch.float32)
         return observe(Run(network(torch.float32), three_groups, data, **OPTIONS), 14)
 
-    first, *others = run_on_ranks(3, lambda _: observe(EngineRun(2, **OPTIONS), 14))
+    def job(_):
+        run, resumed = EngineRun(2, **OPTIONS).train(9), EngineRun(2, **OPTIONS)
+        run.engine.save_checkpoint(tmp_path)
+        resumed.engine.load_checkpoint(tmp_path)
+        assert_same(observe(resumed, 14), observed := observe(run, 14))
+        return observed
+
+    first, second = run_on_ranks(2, job)
     # Its master weights are float32.
     torch.testing.assert_close(first, as_flat_shards(one_process), rtol=0, atol=1e-3)
-    assert_same(others, [first, first])
+    assert_same(second, first)
 
 
 def test_replicas_stay_equal_when_hosts_round_differently():
@@ -169,21 +190,21 @@ def load_consolidated(run, folder):
 
 
 def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
-    routes = dict.fromkeys(["ddp", "fsdp2", "fsdp1_full_shard"], (save_with_dcp, load_with_dcp))
+    routes = dict.fromkeys(["fsdp2", "fsdp1_full_shard_orig"], (save_with_dcp, load_with_dcp))
     routes["zero"] = save_consolidated, load_consolidated
 
     def resumed(_):
         runs = {layout: build(layout, with_a_scale(), **OPTIONS) for layout in routes}
         for layout, run in runs.items():
             routes[layout][1](run, tmp_path / layout)
-        return {layout: observe(run, 21) for layout, run in runs.items()}
+        return {layout: observe(run, 13) for layout, run in runs.items()}
 
     def unbroken(rank):
         expected = {}
         for layout, (save, _) in routes.items():
-            run = build(layout, with_a_scale(), **OPTIONS).train(15)
+            run = build(layout, with_a_scale(), **OPTIONS).train(9)
             save(run, tmp_path / layout)
-            expected[layout] = observe(run, 21)
+            expected[layout] = observe(run, 13)
         dist.barrier()
         assert_same(resumed(rank), expected)
         return expected

@@ -79,6 +79,7 @@ class Batch:
             self.kernel = Covariance(len(shards), matrix[0], like)
         else:
             self.kernel = Kronecker(len(shards), *matrix, like)
+        self.kernel.reset()  # a checkpoint lacks the parameters that never moved
 
     def bind(self, views: Views) -> None:
         self._changes, self._targets = zip(
@@ -130,7 +131,8 @@ class FirstGuess:
     def __init__(self, shards: Sequence[Shard], options: Options) -> None:
         kinds: dict[Hashable, list[Shard]] = defaultdict(list)
         for shard in shards:
-            if whole_shape(shard).numel():
+            # FSDP1 gathers a checkpoint by its keys, so an empty flat shard shows them too.
+            if whole_shape(shard).numel() or is_flat(shard):
                 kind = shard.sharding, is_split(shard), shard.dtype, shard.device
                 kinds[kind, _as_matrix(shard)].append(shard)
         self._batches = []
