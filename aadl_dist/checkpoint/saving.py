@@ -77,12 +77,11 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
             tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
         device = parameter.device if beside_parameters else tensors[shown].device
         tensors = {
-            name: shaped_in_place(parameter, with_own_storage(tensor.to(device)))
-            for name, tensor in tensors.items()
+            name: shaped_in_place(parameter, _export(t, device)) for name, t in tensors.items()
         }
         ledger.note_export(tensors[CHECKSUMS], vectors)
         own = extras.get(id(parameter), {})
-        return tensors | {PREFIX + name: with_own_storage(t.to(device)) for name, t in own.items()}
+        return tensors | {PREFIX + name: _export(t, device) for name, t in own.items()}
 
     return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
 
@@ -91,6 +90,10 @@ def save_everything(run: Run, ledger: Ledger) -> tuple[str, list[Entry]]:
     """Whatever `save_history` says: for copies and for replicas."""
     exists = run.memory.usable_vectors(run.layout) is not None
     return save_header(run, ledger, exists), save_entries(run, ledger, exists)
+
+
+def _export(view: Tensor, device: torch.device) -> Tensor:
+    return with_own_storage(view if view.is_meta else view.to(device))
 
 
 def _is_loading_full_state() -> bool:
