@@ -13,15 +13,13 @@ import torch
 from numpy.typing import NDArray
 
 from aadl_dist import accelerate
-from benchmarks.baselines import DenseAnderson
 from benchmarks.quasi_newton_tasks import SCORES, UNSEEN_TASKS
 from benchmarks.reporting import Row, in_parallel
-from benchmarks.smooth_tasks import HELD_OUT, SUITE_RATES, TASKS, make_optimizer
+from benchmarks.smooth_tasks import SUITE_RATES, TASKS, make_optimizer
 
 STEPS = 1500
-METHODS = ("auto", "textbook", "dense", "L-BFGS")
+METHODS = ("plain", "auto")
 HALF_DECADES = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 3)]
-GRIDS = {"sgd": HALF_DECADES[4:], "momentum": HALF_DECADES[4:], "adam": HALF_DECADES[2:9]}
 
 Case = tuple[str, str, float]
 
@@ -67,12 +65,6 @@ def train(
     optimizer = make_optimizer(name, model.parameters(), round(rate, 6))
     if method in ("auto", "quasi_newton", "textbook"):
         accelerate(optimizer, "anderson" if method == "textbook" else method, **options)
-    elif method == "dense":
-        DenseAnderson(optimizer)
-    elif method == "nudged":
-        # The plain run from a start that differs by rounding: how much of a figure is chance.
-        for parameter in model.parameters():
-            parameter.detach().mul_(1 + 1e-6 * torch.randn_like(parameter))
     elif method == "L-BFGS":
         optimizer = torch.optim.LBFGS(
             model.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
@@ -100,68 +92,23 @@ def train(
     return Curve(losses, seconds)
 
 
-def tune(tasks: list[str], workers: int) -> list[Case]:
-    """Each optimizer's rate with the lowest loss, on a seed of its own."""
-    grid = [(task, name, rate) for task in tasks for name in GRIDS for rate in GRIDS[name]]
-    curves = in_parallel(train, [(case, "plain", 100) for case in grid], workers)
-    return [
-        min((c for c in grid if c[:2] == (task, name)), key=lambda c: curves[c, "plain", 100].best)
-        for task in tasks
-        for name in GRIDS
-    ]
-
-
 def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
-    suite = [(task, name, rate) for task, rates in SUITE_RATES.items() for name, rate in rates]
-    tuned = [(task, name, round(rate, 6)) for task, name, rate in tune(list(TASKS), workers)]
-    cases = list(dict.fromkeys(suite + tuned))
+    """The default against the optimizer that it wraps. `quasi_newton.py` has the tuned rivals."""
+    cases = [(task, name, rate) for task, rates in SUITE_RATES.items() for name, rate in rates]
+    curves = in_parallel(train, [(c, m, s) for c in cases for m in METHODS for s in seeds], workers)
+    gains = {c: [speed_up(*(curves[c, m, s] for m in METHODS)) for s in seeds] for c in cases}
+    rows: list[Row] = [
+        {"case": _name(case), "auto": median(found), "worst seed": min(found)}
+        for case, found in gains.items()
+    ]
+    means = {key: geometric_mean(row[key] for row in rows) for key in ("auto", "worst seed")}
 
-    def job(case: Case, method: str, seed: int) -> tuple[Case, str, int]:
-        # L-BFGS has no rate, so one run serves all of a task's cases.
-        return ((case[0], "sgd", 1.0) if method == "L-BFGS" else case), method, seed
-
-    jobs = [job(c, m, s) for c in cases for m in ("plain", "nudged", *METHODS) for s in seeds]
-    curves = in_parallel(train, list(dict.fromkeys(jobs)), workers)
-
-    def gains(case: Case, method: str, in_seconds: bool = False) -> list[float]:
-        pairs = [(curves[case, "plain", s], curves[job(case, method, s)]) for s in seeds]
-        return [speed_up(plain, other, in_seconds) for plain, other in pairs]
-
-    def rows(chosen: list[Case]) -> list[Row]:
-        numbers = [
-            {"auto": median(gains(case, "auto")), "auto, worst seed": min(gains(case, "auto"))}
-            | {"auto, seconds": median(gains(case, "auto", True))}
-            | {method: median(gains(case, method)) for method in ("nudged", *METHODS[1:])}
-            | {"L-BFGS, seconds": median(gains(case, "L-BFGS", True))}
-            for case in chosen
-        ]
-        mean = {column: geometric_mean(row[column] for row in numbers) for column in numbers[0]}
-        names = [*(_name(case) for case in chosen), "geometric mean"]
-        return [{"case": name, **row} for name, row in zip(names, [*numbers, mean], strict=True)]
-
-    def plot(chosen: list[Case], columns: int, name: str) -> None:
-        lines = -(-len(chosen) // columns)
-        figure, axes = plt.subplots(
-            lines, columns, figsize=(3.7 * columns, 3.1 * lines), layout="constrained"
-        )
-        for axis, case in zip(axes.flat, chosen, strict=False):
-            draw(
-                axis, {m: curves[job(case, m, seeds[0])] for m in ("plain", *METHODS)}, _name(case)
-            )
-        figure.legend(
-            *axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=5
-        )
-        figure.savefig(folder / name, dpi=90)
-
-    held_out = [case for case in tuned if case[0] in HELD_OUT]
-    plot(suite + held_out, 3, "smooth.png")
-    return {
-        "Smooth suite: speed-up over the plain optimizer": rows(suite),
-        "The same tasks at the plain optimizer's best rate": rows(
-            [c for c in tuned if c not in held_out]
-        ),
-        "Held-out tasks at the plain optimizer's best rate": rows(held_out),
-    }
+    figure, axes = plt.subplots(5, 3, figsize=(11, 15), layout="constrained")
+    for axis, case in zip(axes.flat, cases, strict=True):
+        draw(axis, {method: curves[case, method, seeds[0]] for method in METHODS}, _name(case))
+    axes[0, 0].legend()
+    figure.savefig(folder / "smooth.png", dpi=90)
+    return {"Fewer steps than the plain optimizer": [*rows, {"case": "geometric mean", **means}]}
 
 
 def draw(
