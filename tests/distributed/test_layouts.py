@@ -182,6 +182,7 @@ def test_pipeline_stages_of_equal_shapes(name):
         assert_near(flat(averaged), expected.weights)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="even its plain SGD parts from one process")
 def test_sequence_parallel_whose_gradients_are_partial_sums():
     def train(split):
         torch.manual_seed(2)
