@@ -37,3 +37,9 @@ def gpus_for_new_processes(monkeypatch):
     torch.cuda.is_available()  # so that this process has looked, and found none
     for name, value in json.loads(os.environ["AADL_TEST_GPUS"]).items():
         monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+
+
+def pytest_runtest_setup(item):
+    reshards = "quasi_newton_layouts.py::test_resume_is_exact_and_reshards" in item.nodeid
+    if reshards and torch.__version__ < "2.7":
+        pytest.skip("its get_state_dict fails on an FSDP1 tensor of which a rank holds no row")
