@@ -1,5 +1,6 @@
 """Run a function on real ranks of this machine. The tests and notebooks use it too."""
 
+import gc
 import io
 import multiprocessing
 import tempfile
@@ -51,6 +52,8 @@ def _run(
     timeout: float,
     backend: str,
 ) -> None:
+    # Or each pass of the collector would copy all the pages that a fork shares with its parent.
+    gc.freeze()
     try:
         torch.set_num_threads(1)
         dist.init_process_group(

@@ -112,4 +112,3 @@ SUITE_RATES = {
     "relu": [("sgd", 1.0), ("momentum", 1.0), ("adam", 0.03), ("adam", 0.003)],
     "pinn": [("sgd", 0.1), ("momentum", 0.03), ("adam", 0.03), ("adam", 0.001)],
 }
-HELD_OUT = ("completion", "deblurring")

@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use, which every forked rank would repeat
+import torch.distributed.checkpoint.state_dict
 from hypothesis import settings
 
 # Ranks are forked, and a forked child cannot use its parent's thread pool.
@@ -40,6 +41,9 @@ def gpus_for_new_processes(monkeypatch):
 
 
 def pytest_runtest_setup(item):
+    if "deepspeed" in item.nodeid:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        import deepspeed  # noqa: F401  # once here, instead of in every forked rank
     reshards = "quasi_newton_layouts.py::test_resume_is_exact_and_reshards" in item.nodeid
     if reshards and torch.__version__ < "2.7":
         pytest.skip("its get_state_dict fails on an FSDP1 tensor of which a rank holds no row")

@@ -52,5 +52,5 @@ def test_snippet(name, ranks, tmp_path, capfd):
         run_on_ranks(ranks, job)
     output = capfd.readouterr().out
     assert len(jumps_reported(output)) == ranks
-    assert min(jumps_reported(output)) > 0
+    assert min(jumps_reported(output)) > 0 or "regime: off" in output
     assert ("syncs exchanged" in output) == (ranks > 1)

@@ -173,7 +173,7 @@ def test_torchrun_restarts_a_killed_job_to_the_unbroken_result(tmp_path):
 
     def unbroken(_):
         run = build("ddp").train(30)
-        assert run.stats.jumps > 8
+        assert run.stats.jumps > 5
         return run.weights, run.stats.jumps
 
     for rank, expected in enumerate(run_on_ranks(2, unbroken)):

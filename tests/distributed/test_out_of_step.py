@@ -19,7 +19,7 @@ from benchmarks.ranks import run_on_ranks
 
 def test_ranks_at_different_points_are_named_and_the_group_stays_usable():
     def job(rank):
-        run = Run().train(4)
+        run = Run(wait_iterations=99).train(4)
         earlier = copy.deepcopy(run.optimizer.state_dict())
         if run.train(4) and rank:
             run.optimizer.load_state_dict(earlier)

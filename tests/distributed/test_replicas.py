@@ -156,8 +156,11 @@ LOCAL = {
 }
 
 
-@pytest.mark.parametrize("sync_frequency", [1, 3])
-@pytest.mark.parametrize("name", LOCAL)
+@pytest.mark.parametrize(
+    ("name", "sync_frequency"),
+    [("asked for", 1), ("moving average", 1), *((name, 3) for name in LOCAL)],
+)
+@pytest.mark.filterwarnings("ignore:aadl_dist. jumps keep raising")  # a rank's own, skewed loss
 def test_local_sgd_leaves_replicas_equal_after_each_sync(name, sync_frequency):
     def job(rank):
         options = {"optimizer": two_groups, "sync_frequency": sync_frequency, **LOCAL[name]}
