@@ -15,7 +15,7 @@ from benchmarks.reporting import Row
 RANKS = 4
 STEPS = 1000
 OWN_SHARE = 0.9
-KINDS = ("identity", "auto", "outer_nesterov")
+KINDS = ("identity", "outer_nesterov")
 # The inner optimizer, and the steps between syncs.
 SETTINGS = (("SGD", 10), ("SGD", 50), ("AdamW", 10), ("AdamW", 50))
 

@@ -40,7 +40,7 @@ def test_a_history_that_does_not_fit_is_explained_before_the_first_update():
     assert run_on_ranks(1, job) == [(True, ["exp_avg", "exp_avg_sq", "step"])]
 
 
-@pytest.mark.parametrize("reads_before", range(3))
+@pytest.mark.parametrize("reads_before", range(5))
 def test_an_interrupted_stored_iterate_leaves_a_run_that_saves_and_jumps(reads_before, monkeypatch):
     run, read, reads = Run(wait_iterations=14).train(13), Chunk.read, iter(range(99))
 
@@ -52,7 +52,8 @@ def test_an_interrupted_stored_iterate_leaves_a_run_that_saves_and_jumps(reads_b
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Chunk, "read", interrupted)
         run.train(1)
+    # It may have come before the optimizer's update, or after it.
+    assert_same(run.weights, Run(plain=True).train(run.stats.steps).weights)
     resumed = Run(wait_iterations=14).load(run.save())
-    assert_same(run.train(7).weights, Run(plain=True).train(21).weights)
-    assert_same(resumed.train(20).weights, run.train(13).weights)
-    assert run.stats.jumps
+    assert_same(resumed.train(20).weights, run.train(20).weights)
+    assert run.stats.jumps and run.loss() < Run(plain=True).train(34).loss()

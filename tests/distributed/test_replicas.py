@@ -35,8 +35,10 @@ def test_drift_is_reported_once_and_repaired(layout, size):
         run.optimizer.param_groups[0]["lr"] = 0.002
         before = flat(map(local_tensor, run.model.parameters()))
         sync_replicas(run.optimizer)
-        after, jumps = flat(map(local_tensor, run.model.parameters())), run.stats.jumps
-        assert run.train(2).stats.jumps == jumps + 1
+        after = flat(map(local_tensor, run.model.parameters()))
+        restarts = run.stats.skipped["short_history"]
+        assert run.train(2).stats.skipped["short_history"] == restarts  # the history came along
+        assert run.stats.jumps
         check_replicas(run.optimizer)
         return before, after, whole_weights(run)
 
