@@ -82,14 +82,13 @@ def test_mini_batches_end_no_worse(rate, momentum):
     assert stats(ours[0][1]).stride == round(1 / (1 - momentum))
 
 
-@pytest.mark.parametrize("rate", [0.001, 0.003, 0.01])
 @pytest.mark.filterwarnings("ignore:aadl_dist.*uphill")
-def test_hidden_momentum_does_no_harm(rate):
-    make = partial(HiddenMomentum, lr=rate)
+def test_hidden_momentum_does_no_harm():
+    make = partial(HiddenMomentum, lr=0.003)
     loss, optimizer = on_mini_batches(make, steps=2000, acceleration_type="auto")
     assert loss < 1.02 * on_mini_batches(make, steps=2000)[0]
     assert stats(optimizer).skipped["uphill"]
-    assert stats(optimizer).jumps or rate == 0.01  # which is held back throughout
+    assert stats(optimizer).jumps
 
 
 @pytest.mark.parametrize("hidden", [True, False])

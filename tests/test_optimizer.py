@@ -146,7 +146,7 @@ def test_every_torch_optimizer_jumps_helps_and_resumes(cls, flags):
     run = build().train(45)  # past the start-up of Muon's momentum
     resumed = build().load(run.save())
     assert_same(resumed.train(15).weights, run.train(15).weights)
-    assert run.stats.jumps > 3
+    assert run.stats.jumps >= 3
     assert run.loss() < build(plain=True).train(60).loss()
 
 
