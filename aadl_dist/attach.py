@@ -112,7 +112,7 @@ def refresh_cached_step(wrapper: Any) -> None:
 def _make_step(
     optimizer: Optimizer, attachment: Callable[[], Attachment | None], earlier: Any
 ) -> Callable[..., Any]:
-    """A stand-in for the bound method. A real one would tie the history into a reference run."""
+    """A stand-in for the bound method. A real one would tie the history into a reference cycle."""
     reference = weakref.ref(optimizer)
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
