@@ -73,10 +73,11 @@ class Attachment:
         run = self.run
         if update is None or not run.schedule.steps or run.schedule.next_step_stores:
             self.ledger.note_stepped(run.layout.local_optimizer)
-        if update is None:
+        try:
+            if update is not None:
+                update.after(result)
+        finally:
             run.writes.after_step()
-        else:
-            update.after(result)
 
 
 def unwrap(optimizer: Any) -> tuple[Optimizer, list[Any]]:

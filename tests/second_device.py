@@ -2,7 +2,8 @@
 
 They are plain tensors with storages of their own, so views, autograd, pickles and DTensors treat
 them as they treat a GPU's. Every kernel runs the CPU's. As on a GPU, mixing devices raises, NumPy
-cannot read them, and random numbers come from another generator. Streams are not simulated.
+cannot read them, and random numbers come from another generator. A copy to the host that does not
+block arrives only when the host next waits. Streams are not simulated otherwise.
 """
 
 import gc
@@ -32,6 +33,7 @@ CPU, CPU_KERNEL = torch.device("cpu"), DispatchKeySet(DispatchKey.CPU)
 
 _traffic = Counter()
 _libraries = []
+_in_flight = []
 
 
 class Backend:
@@ -100,7 +102,7 @@ def install():
 
 @contextmanager
 def traffic():
-    """Counts copies "down" to the host and "up", "reads" of any kind, and "solves"."""
+    """Counts blocking copies "down" and "up", all bytes, "reads" of any kind, and "solves"."""
     counts, before = Counter(), _traffic.copy()
     yield counts
     counts.update(_traffic - before)
@@ -202,12 +204,16 @@ def _with_own_generator(operator, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
-    if target.is_cpu:
-        _traffic.update(reads=1, down=1, bytes_down=source.nbytes)
-    elif source.is_cpu:
-        _traffic.update(up=1, bytes_up=source.nbytes)
     hosts = [tensor if tensor.is_cpu else _on_host(tensor, {}) for tensor in (target, source)]
-    hosts[0].copy_(hosts[1])
+    waits = int(not non_blocking)
+    if target.is_cpu:
+        _traffic.update(reads=waits, down=waits, bytes_down=source.nbytes)
+        _in_flight.append((target, hosts[1].clone()))
+    else:
+        _traffic.update(up=waits * source.is_cpu, bytes_up=source.nbytes * source.is_cpu)
+        hosts[0].copy_(hosts[1])
+    while waits and (target.is_cpu or source.is_cpu) and _in_flight:
+        Tensor.copy_(*_in_flight.pop(0))
     return target
 
 

@@ -84,6 +84,18 @@ def test_equals_its_dense_twin(seed, stride):
     assert stats(optimizer).jumps > 5
 
 
+@pytest.mark.parametrize(("noisy_strides", "skips"), [(6, 2), (20, 3)])
+def test_after_long_noise_a_jump_needs_a_second_coherent_stride(noisy_strides, skips):
+    random = np.random.default_rng(0)
+    optimizer = torch.optim.SGD([torch.full((400,), 1e3, dtype=float, requires_grad=True)], 1.0)
+    accelerate(optimizer, store_each_nth=1)
+    for _ in range(noisy_strides):
+        descend(optimizer, lambda _: random.normal(size=400))
+    for jumps in [0] * skips + [1]:
+        descend(optimizer, lambda w: w / 1e3)
+        assert stats(optimizer).jumps == jumps
+
+
 def window_of(residuals, jumps=None):
     """`jumps` began each stride but the first."""
     residuals = np.array(residuals, dtype=float).reshape(len(residuals), -1)

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from aadl_dist import accelerate, sync_replicas
 from aadl_dist.methods import METHODS
+from aadl_dist.storage import vectors
 from aadl_dist.storage.shards import local_tensor
 
 pytestmark = second_device.is_needed
@@ -31,7 +32,7 @@ READS = {
     "identity": 1,
     "outer_nesterov": 2,
 }
-# These look at the gradient and its weights, before a stored iterate and after a jump.
+# These look at the gradient after a jump, and at it and its weights before a stored iterate.
 SECANT = ("auto", "anderson", "anderson_normal_equation")
 COPIES_DOWN = {**dict.fromkeys(SECANT, 3), "quasi_newton": 2}
 
@@ -89,6 +90,8 @@ def test_the_device_is_as_strict_as_a_gpu():
         values[1:].copy_(torch.zeros(2))
         assert values.sum() == 1 and values.tolist() == [1, 0, 0]
     assert counts == {"reads": 2, "down": 1, "bytes_down": 12, "up": 1, "bytes_up": 8}
+    late = torch.zeros(3).copy_(values, non_blocking=True)
+    assert late.sum() == 0 and values.cpu().sum() == late.sum() == 1
 
 
 class BriefRun(Run):
@@ -130,17 +133,30 @@ def test_quasi_newton_reads_twice_a_step_and_not_every_step_waits_for_a_solver()
 
 @on_ranks(1, *METHODS)
 def test_a_history_on_the_host_gives_the_same_run_for_few_copies(kind):
+    vectors.CPU_CHUNK = 50  # several chunks, yet one wait per crossing
     run = Run(acceleration_type=kind, history_device="cpu").train(2)
     steps, size = traffic_by_step(run, 12), run.weights.nbytes
     for number, (counts, after_jump) in enumerate(steps, 3):
-        stores = kind == "quasi_newton" or number % 2 == 0
-        down = COPIES_DOWN.get(kind, 1) if stores else 2 * (after_jump and kind in SECANT)
-        assert counts["bytes_down"] <= down * size and counts["bytes_up"] <= stores * size, number
-        assert kind == "quasi_newton" or counts["reads"] + counts["up"] <= down + stores
+        stores, looks = kind == "quasi_newton" or number % 2 == 0, after_jump and kind in SECANT
+        down = COPIES_DOWN.get(kind, 1) if stores else looks
+        assert counts["bytes_down"] <= down * size + 50 * looks, number
+        assert counts["bytes_up"] <= stores * size, number
+        assert kind == "quasi_newton" or counts["reads"] + counts["up"] <= down + looks + stores
     expected = problems.Run(acceleration_type=kind).train(14)
     assert run.stats.jumps == expected.stats.jumps
     assert_near(run.weights.cpu(), expected.weights)
     assert_near(flat(shown(run).values()).cpu(), flat(shown(expected).values()))
+
+
+@on_ranks(1)
+def test_on_noise_the_default_fetches_the_weights_once_a_stride_and_nothing_else():
+    run = Run(network(width=40), history_device="cpu", store_each_nth=1)
+    for _ in range(16):
+        for parameter in run.model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        with traffic() as counts:
+            run.optimizer.step()
+    assert counts == {"reads": 1, "down": 1, "bytes_down": run.weights.nbytes}
 
 
 @on_ranks(1, ("cpu", "sim"), (None, "cpu"))

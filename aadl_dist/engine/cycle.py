@@ -82,7 +82,6 @@ class Cycle:
                         self._work(vectors, None if self._closure is None else loss, is_watched)
         finally:
             self._closure = self._vectors = None
-            run.writes.after_step()
 
     def _prepare(self, number: int) -> Vectors:
         run = self.run

@@ -1,4 +1,4 @@
-"""Noticing that the weights are trained without our `step`, at almost no cost per step."""
+"""Noticing that the weights are trained without our `step`, for one small copy per step."""
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +57,8 @@ class WriteCounter:
         self._version += self.unusual_writes - unusual_writes
 
     def _read_sample(self) -> Tensor | None:
-        weight = torch.atleast_1d(local_tensor(self._parameter))
-        return (
-            None if weight.is_meta else weight[-(1 if weight.ndim > 1 else SAMPLE_SIZE) :].clone()
-        )
+        weight = local_tensor(self._parameter)
+        if weight.is_meta:
+            return None
+        last_rows = 1 if weight.ndim > 1 else SAMPLE_SIZE
+        return (weight[-last_rows:] if weight.ndim else weight).clone()

@@ -54,7 +54,8 @@ class GuardedMethod(SecantMethod):
         self._hidden: list[tuple[Tensor, Tensor]] | None = None  # None unless taking a jump back
 
     def watches(self, number: int, stores: bool, after_move: bool) -> bool:
-        return self.is_guarded and (stores or after_move)
+        # In long noise the next attempt cannot jump, and so has no use for the gradient.
+        return self.is_guarded and (after_move or (stores and not self.guard.is_in_long_noise))
 
     def before_update(self, step: Step, buckets: Sequence[Bucket]) -> None:
         self._hidden = None

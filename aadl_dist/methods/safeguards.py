@@ -10,6 +10,8 @@ GATE_COSINE = 0.6
 # A jump itself turns the next residual, so an open gate stays open on less.
 OPEN_GATE_COSINE = 0.3
 NOISE_COSINE = 0.3
+# After this many noisy attempts in a row, a single coherent stride is taken for chance.
+LONG_NOISE = 10
 
 FIRST_RADIUS = 2.0
 LEAST_RADIUS = 0.25
@@ -73,6 +75,7 @@ class Guard:
     radius: float = FIRST_RADIUS  # the longest jump, in units of the newest residual
     uphill: float = 0  # rises with strides that end uphill, and falls with the others
     coasting: float = 0  # likewise, for those that also keep their direction
+    noisy: float = 0  # attempts in a row, up to LONG_NOISE
     # The jump that awaits judgement. A length of 0 means that there is none.
     jump_length: float = 0.0
     jump_residual: float = 0.0
@@ -89,6 +92,13 @@ class Guard:
     threats: float = 0  # jumps taken back from a gradient among the run's steepest
     erasures: float = 0  # in a row
     paused_until: float = 0  # the number of a stored iterate
+
+    @property
+    def is_in_long_noise(self) -> bool:
+        return self.noisy >= LONG_NOISE
+
+    def note_regime(self, is_noisy: bool) -> None:
+        self.noisy = min(self.noisy + 1, LONG_NOISE) if is_noisy else 0
 
     def note_level(self, gradient: float, loss: float | None) -> None:
         self.gradient = max(gradient, self.gradient / 2) if 0 < gradient < np.inf else 0.0

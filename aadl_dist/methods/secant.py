@@ -134,7 +134,8 @@ class SecantMethod(Method):
             return Decision("stalled", "stalled")
         coherence = safeguards.coherence(window)
         gate = safeguards.OPEN_GATE_COSINE if is_open else safeguards.GATE_COSINE
-        regime = "smooth" if coherence >= gate else "noisy"
+        regime = "smooth" if coherence >= gate and not guard.is_in_long_noise else "noisy"
+        guard.note_regime(self.has_gate and coherence < gate)
         if step.number <= options.wait_iterations:
             return Decision("waiting", regime)
         is_noise = enough_to_tell and not is_open and coherence < safeguards.NOISE_COSINE

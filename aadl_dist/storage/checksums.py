@@ -19,13 +19,19 @@ def digest(*values: object) -> int:
     return int.from_bytes(blake2b(repr(values).encode(), digest_size=6).digest(), "little")
 
 
+def bits_of(tensor: Tensor) -> Tensor:
+    """Flat integers, whose sum every device gets exactly."""
+    word = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+    return _bytes(tensor).view(word)
+
+
 def fingerprint(tensors: Iterable[Tensor]) -> int:
     """Of shapes, and of a wrapping sum of bits, which any change to one element changes."""
     shapes, sums = [], []
     for tensor in tensors:
-        word = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
         shapes.append(tuple(tensor.shape))
-        sums.append(_bytes(tensor.to_dense()).view(word).sum(dtype=word).int())
+        bits = bits_of(tensor.to_dense())
+        sums.append(bits.sum(dtype=bits.dtype).int())
     # One read from the device, however many tensors there are.
     return digest(shapes, sums and torch.stack([s.to(sums[0].device) for s in sums]).tolist())
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from aadl_dist.storage.checksums import bits_of
 from aadl_dist.storage.vectors import Bucket
 
 # Outside this range of squared norms, float32 products may have vanished or overflowed.
@@ -53,11 +54,12 @@ class Ring:
 
     def keep_gradient(self, rows: tuple[int, int], after_jump: bool) -> None:
         """Before the update, which may overwrite it. `record` finds it in the residual's row."""
-        gradients = [shard.gradient() for shard in self.bucket.shards]
+        gradients = self.bucket.gradients()
+        for chunk in self.bucket.chunks:
+            self.rows[rows[0], chunk.span].copy_(chunk.read(gradients))
         scratch, self._squares_so_far = self._scratch(), self._partial_sums()
-        pairs = zip(self.bucket.chunks, self.bucket.chunks_of_weights(), strict=True)
-        for out, (chunk, (span, weights)) in zip(self._squares_so_far, pairs, strict=True):
-            self.rows[rows[0], span].copy_(chunk.read(gradients))
+        chunks = self.bucket.chunks_of_weights()
+        for (span, weights), out in zip(chunks, self._squares_so_far, strict=True):
             residual = scratch[: len(weights)].copy_(weights).sub_(self.anchor[span])
             if after_jump:
                 residual.sub_(self.rows[rows[1], span])
@@ -104,18 +106,22 @@ class Ring:
 
     def landing(self, row: int, with_weights: bool) -> Landing:
         """Before the update that follows the jump in `row`."""
-        gradients = [shard.gradient() for shard in self.bucket.shards]
-        sums = self._partial_sums(5)
-        pairs = zip(self.bucket.chunks, self.bucket.chunks_of_weights(), strict=True)
-        for outs, (chunk, (span, weights)) in zip(sums, pairs, strict=True):
-            weights = weights.to(self.bucket.device)
-            outs[0] = self.anchor[span].clone().add_(self.rows[row, span]).ne_(weights).any()
-            gradient, jump = map(self._for_products, (chunk.read(gradients), self.rows[row, span]))
+        gradients, parameters = self.bucket.gradients(), self.bucket.parameters()
+        sums, scratch = self._partial_sums(5), self.anchor.new_empty(self.bucket.longest_chunk)
+        # The weights are compared by checksum, so that they need not cross to the history.
+        expected, found = [], []
+        for chunk, outs in zip(self.bucket.chunks, sums, strict=True):
+            stored = self.rows[row, chunk.span]
+            weights = torch.add(self.anchor[chunk.span], stored, out=scratch[: len(stored)])
+            expected.append(bits_of(weights).sum())
+            found.append(bits_of(chunk.read(parameters)).sum())
+            gradient, jump = map(self._for_products, (chunk.read(gradients), stored))
             factors = [(gradient, gradient), (jump, jump), (gradient, jump)]
             if with_weights:
                 factors.append((self._for_products(weights), jump))
             for (left, right), out in zip(factors, outs[1:], strict=False):
                 torch.dot(left, right, out=out)
+        sums[:, 0] = torch.stack(found).to(self.bucket.device) != torch.stack(expected)
         return Landing(*_total(sums).tolist())
 
     def recompute_gram(self, rows: tuple[int, int]) -> None:
@@ -162,7 +168,7 @@ class Ring:
             if any(held[piece.member] for piece in chunk.pieces):
                 for piece, part in zip(chunk.pieces, chunk.split(jump), strict=True):
                     if held[piece.member]:
-                        part.zero_()
+                        part.fill_(-0.0)  # the one number whose addition changes no bit
             if not in_place:
                 stored.copy_(jump)
             chunk.add(weights, stored.to(self.bucket.weights_device), held)
@@ -221,11 +227,11 @@ def _stop_short_of_fences(jump: Tensor, anchor: Tensor) -> None:
 
     It goes by element, because a flat shard does not know its tensors.
     """
-    inside = anchor.abs() < 1
-    # The room below a positive weight is the weight itself; below any other it ends at -1.
-    below = torch.where(inside, anchor + 1, torch.inf)
-    below = torch.where(anchor > 0, anchor, below, out=below)
-    above = torch.where(inside, 1 - anchor, torch.inf)
+    # No boolean masks, which take a CPU several times as long. Room that is not positive is
+    # behind a fence, and unlimited. Below a positive weight it ends at 0, below any other at -1.
+    below = torch.le(anchor, 0, out=torch.empty_like(anchor)).add_(anchor)
+    above = torch.threshold(anchor, -1, 1).neg_().add_(1)
+    below, above = (torch.threshold_(room, 0, torch.inf) for room in (below, above))
     jump.clamp_(below.mul_(-SHARE_OF_ROOM), above.mul_(SHARE_OF_ROOM))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aadl_dist.options import Options
-from aadl_dist.storage.chunks import plan_chunks
+from aadl_dist.storage.chunks import Chunk, plan_chunks
 from aadl_dist.storage.shards import Shard, local_tensor, real_view
 
 # A CPU wants chunks that stay in cache; a GPU wants few kernel launches.
@@ -73,14 +73,23 @@ class Bucket:
     def weights(self) -> list[Tensor]:
         """While they are staged, a write to them reaches the model only with `flush`."""
         if not self._is_staged:
-            return self._parameters()
-        stage = self[STAGE]
+            return self.parameters()
         if self._fetched_version is None:
-            parameters = self._parameters()
-            for chunk in self.chunks:
-                stage[chunk.span].copy_(chunk.read(parameters))
-            self._fetched_version = stage._version
-        return self.per_shard(stage)
+            self._fetch(self.parameters())
+            self._fetched_version = self[STAGE]._version
+        return self.per_shard(self[STAGE])
+
+    def gradients(self) -> list[Tensor]:
+        """While they are staged, these last only until the next call of `weights`."""
+        gradients = [shard.gradient() for shard in self.shards]
+        if not self._is_staged:
+            return gradients
+        self._fetch(gradients)
+        return self.per_shard(self[STAGE])
+
+    def parameters(self) -> list[Tensor]:
+        """The model's own weights, whether or not they are staged."""
+        return [real_view(shard.parameter) for shard in self.shards]
 
     def set_staged(self, is_staged: bool) -> None:
         self._is_staged = is_staged and STAGE in self._tensors
@@ -88,10 +97,11 @@ class Bucket:
 
     def flush(self) -> None:
         if self._fetched_version is not None and self._fetched_version != self[STAGE]._version:
-            parameters = self._parameters()
-            for chunk in self.chunks:
-                chunk.write(parameters, self[STAGE][chunk.span].to(self._model_device))
-            self._fetched_version = self[STAGE]._version
+            parameters, stage = self.parameters(), self[STAGE]
+            for chunk, is_queued in self._crossing():
+                arrived = stage[chunk.span].to(self._model_device, non_blocking=is_queued)
+                chunk.write(parameters, arrived)
+            self._fetched_version = stage._version
 
     def per_shard(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split_with_sizes(self._sizes)
@@ -113,16 +123,22 @@ class Bucket:
 
     def map_weights(self, function: Callable[[Tensor], Tensor]) -> None:
         """On the model's device, from which ranks exchange weights."""
-        parameters, self._fetched_version = self._parameters(), None
+        parameters, self._fetched_version = self.parameters(), None
         for chunk in self.chunks:
             chunk.write(parameters, function(chunk.read(parameters)))
 
     def weights_are_finite(self) -> bool:
-        parameters = self._parameters()
+        parameters = self.parameters()
         return bool(torch.stack([c.read(parameters).isfinite().all() for c in self.chunks]).all())
 
-    def _parameters(self) -> list[Tensor]:
-        return [real_view(shard.parameter) for shard in self.shards]
+    def _fetch(self, tensors: list[Tensor]) -> None:
+        self._fetched_version = None
+        for chunk, is_queued in self._crossing():
+            self[STAGE][chunk.span].copy_(chunk.read(tensors), non_blocking=is_queued)
+
+    def _crossing(self) -> Iterator[tuple[Chunk, bool]]:
+        """Only the last copy blocks. A stream runs in order, so the others have then arrived."""
+        return ((chunk, chunk is not self.chunks[-1]) for chunk in self.chunks)
 
 
 class Vectors:
