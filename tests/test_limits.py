@@ -1,14 +1,19 @@
 """Limits, too little memory, and interruptions cost the history at most."""
 
+import json
 import pickle
 import resource
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
-from problems import Run, assert_same
+from problems import Run, assert_near, assert_same
 
-from aadl_dist import accelerate, options
+from aadl_dist import accelerate, options, reset_history
+from aadl_dist.methods.bfgs.tensors import Tensors
+from aadl_dist.methods.history import History
+from aadl_dist.methods.outer_nesterov import OuterNesterov
 from aadl_dist.storage.chunks import Chunk
 from benchmarks.ranks import run_on_ranks
 
@@ -57,3 +62,25 @@ def test_an_interrupted_stored_iterate_leaves_a_run_that_saves_and_jumps(reads_b
     resumed = Run(wait_iterations=14).load(run.save())
     assert_same(resumed.train(20).weights, run.train(20).weights)
     assert run.stats.jumps and run.loss() < Run(plain=True).train(34).loss()
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize(
+    ("kind", "owner", "name"),
+    [
+        ("auto", History, "record"),
+        ("outer_nesterov", OuterNesterov, "conclude"),
+        ("quasi_newton", Tensors, "mix"),
+    ],
+)
+def test_an_interruption_between_passes_restarts_the_method_and_keeps_the_average(
+    kind, owner, name, interruption
+):
+    run = Run(acceleration_type=kind).train(13)
+    with patch.object(owner, name, side_effect=interruption), pytest.raises(interruption):
+        run.train(1)
+    history = json.loads(run.optimizer.state_dict()["param_groups"][0]["aadl_dist"])["history"]
+    assert kind == "quasi_newton" or history["average"]["count"]
+    fresh = Run(acceleration_type=kind).load(run.save())
+    reset_history(fresh.optimizer)
+    assert_near(run.train(12).weights, fresh.train(12).weights)

@@ -143,12 +143,13 @@ class Replicas:
             warn(DRIFT_WARNING)
         return had_drifted and not self._drifted
 
-    def average(self, vectors: Vectors) -> None:
+    def average(self, vectors: Vectors, is_sound: bool = True) -> None:
+        """Skipped on all ranks unless each says that its weights are sound."""
         collectives, groups = self.topology.collectives, self._layout.local_optimizer.param_groups
         if collectives.alone:
             return
         moving = [not has_zero_rate(groups[b.group], read_device=True) for b in vectors.buckets]
-        rows = collectives.all_gather([vectors.weights_are_finite(), *moving])
+        rows = collectives.all_gather([is_sound, *moving])
         if rows[:, 0].all():
             for bucket, is_moving in zip(vectors.buckets, rows[:, 1:].max(0), strict=True):
                 # The mean of equal numbers can round to another, which would move frozen weights.

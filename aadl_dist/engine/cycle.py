@@ -1,7 +1,8 @@
 """What every type and layout does in a step: count, record, exchange, propose, move."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,6 @@ Closure = Callable[[], Any] | None
 
 # A type that syncs at every step would otherwise pay for a checksum at every step.
 STEPS_PER_DRIFT_CHECK = 10
-OUT_OF_MEMORY: Any = object()
 MEMORY_WARNING = (
     "aadl_dist: a rank ran out of memory while recording an iterate, so the history restarts. "
     "Lower history_depth, or pass history_dtype=torch.bfloat16 or history_device='cpu'."
@@ -37,6 +37,7 @@ class Cycle:
         self._closure: Closure = None
         self._vectors: Vectors | None = None  # once this step has work for the method
         self._kind_of_step = (False, False)  # whether it stores, and whether it follows a move
+        self._had_memory = True  # for all of this step's work so far
 
     def begin(self, closure: Closure) -> "Cycle | None":
         """None for a step that does not count. Otherwise `before` and `after` follow."""
@@ -57,7 +58,7 @@ class Cycle:
         # Where ranks have rates of their own, the others may be counting this step.
         if is_idle and run.schedule.steps and not run.replicas.have_own_rates:
             return None
-        self._closure, self._vectors = closure, None
+        self._closure, self._vectors, self._had_memory = closure, None, True
         self._kind_of_step = run.schedule.next_step_stores, run.schedule.has_just_moved
         return self
 
@@ -66,7 +67,8 @@ class Cycle:
         if self._vectors or method.watches(number, *self._kind_of_step):
             with torch.no_grad(), (vectors := self._prepare(number)).staged():
                 buckets = [b for b in vectors.buckets if group in (None, b.group)]
-                method.before_update(self._step(number, loss), buckets)
+                with self._costing_the_history_at_most():
+                    method.before_update(self._step(number, loss), buckets)
 
     def after(self, loss: Any) -> None:
         run, is_watched = self.run, self._vectors is not None
@@ -80,6 +82,9 @@ class Cycle:
                 if has_work:
                     with torch.no_grad(), (vectors := self._prepare(run.schedule.steps)).staged():
                         self._work(vectors, None if self._closure is None else loss, is_watched)
+        except (KeyboardInterrupt, SystemExit):
+            run.method.restart()  # it may be anywhere between two consistent states
+            raise
         finally:
             self._closure = self._vectors = None
 
@@ -102,33 +107,35 @@ class Cycle:
         if not self._kind_of_step[0]:
             return
         attempt, at_sync = run.schedule.count_stored_iterate(run.options)
-        if at_sync and run.replicas.train_apart:
-            run.replicas.average(vectors)
+        if at_sync and run.replicas.are_apart:
+            is_sound = False
+            with self._costing_the_history_at_most():
+                is_sound = vectors.weights_are_finite()
+            run.replicas.average(vectors, is_sound)
         step = self._step(number, loss, at_sync)
-        recorded = self._costing_the_history_at_most(lambda: run.method.record(step))
+        with self._costing_the_history_at_most():
+            run.method.record(step)
         if at_sync or (attempt and run.replicas.train_apart):
-            self._attempt(vectors, step, recorded is not OUT_OF_MEMORY)
+            self._attempt(vectors, step)
         # Replicas that train apart have one average: of the points at which they met.
         if run.method.shown == "average" and (at_sync or not run.replicas.are_apart):
             mean = step.ranks.mean if run.replicas.are_apart else None
-            self._costing_the_history_at_most(lambda: run.average.update(vectors, mean))
+            with self._costing_the_history_at_most():
+                run.average.update(vectors, mean)
 
-    def _attempt(self, vectors: Vectors, step: Step, recorded: bool) -> None:
+    def _attempt(self, vectors: Vectors, step: Step) -> None:
         run, loss = self.run, self._safeguard.choose(self._closure)
         checks_drift = run.method.stride is None or step.number % STEPS_PER_DRIFT_CHECK == 0
         checks_drift &= step.at_sync and not step.ranks.alone
-
-        def summarise() -> Any:
+        mine = np.zeros(8 + run.method.summary_size)
+        with self._costing_the_history_at_most():
             distance = run.average.squared_distance(vectors, step.ranks.share) * step.at_sync
             is_sound = run.method.has_started or not run.method.needs
             checksums = run.replicas.checksums(vectors) if checks_drift else (0, 0)
-            mine = [True, loss is not None, run.momentum, distance, run.average.count, is_sound]
-            return np.concatenate([mine, checksums, run.method.summarise(step)])
-
-        mine = self._costing_the_history_at_most(summarise) if recorded else OUT_OF_MEMORY
-        rows = step.ranks.all_gather(
-            np.zeros(8 + run.method.summary_size) if mine is OUT_OF_MEMORY else mine
-        )
+            own = [loss is not None, run.momentum, distance, run.average.count, is_sound]
+            mine[1:] = np.concatenate([own, checksums, run.method.summarise(step)])
+        mine[0] = self._had_memory
+        rows = step.ranks.all_gather(mine)
         had_memory, has_loss, momentum, distances, counts, is_sound = rows[:, :6].T
         if not had_memory.all():
             run.restart()
@@ -140,17 +147,13 @@ class Cycle:
         if step.at_sync:
             run.average.note_distance(distance if (counts == counts[0]).all() else math.inf)
             run.tally.note_distance(distance)
-            checksums = rows[:, 6:8] if checks_drift and step.is_finite and is_sound.all() else None
-            if self._relations_changed(vectors, checksums) | run.adopt_stride(step.momentum):
+            gathered = rows[:, 6:8] if checks_drift and step.is_finite and is_sound.all() else None
+            if self._relations_changed(vectors, gathered) | run.adopt_stride(step.momentum):
                 run.restart()
                 run.method.record(step)
                 self._carry_out(Proposal("short_history", "starting"), step, None)
                 return
-        try:
-            plan, trial = run.method.propose(rows[:, 8:], step), None
-        except KeyboardInterrupt:
-            run.restart()
-            raise
+        plan, trial = run.method.propose(rows[:, 8:], step), None
         if plan.moves and loss is not None and has_loss.all():
             ranks = run.replicas.topology.collectives if step.at_sync else Collectives()
             trial = Trial(self._safeguard, loss, run.layout, ranks, run.options.model)
@@ -184,16 +187,18 @@ class Cycle:
             run.tally.count_sync()
         return moved
 
-    def _costing_the_history_at_most(self, action: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _costing_the_history_at_most(self) -> Iterator[None]:
         """Running out of memory is no error, since this rank must still tell the others."""
         try:
-            return action()
-        except BaseException as error:
-            self.run.restart()
+            yield
+        except Exception as error:
             if not is_out_of_memory(error):
+                self.run.method.restart()
                 raise
-        self.run.warn_once(MEMORY_WARNING)
-        return OUT_OF_MEMORY
+            self._had_memory = False
+            self.run.restart()
+            self.run.warn_once(MEMORY_WARNING)
 
     def _step(self, number: int, loss: Any, at_sync: bool = False) -> Step:
         run, ranks = self.run, self.run.replicas.exchange(at_sync)

@@ -211,8 +211,9 @@ class Run:
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
-        earlier, schedule, self.phase = self.phase, self.schedule, phase
+        earlier, schedule = self.phase, self.schedule
         try:
+            self.phase = phase
             yield
         finally:
             self.phase = earlier

@@ -68,7 +68,16 @@ class GuardedMethod(SecantMethod):
 
     def _look(self, step: Step, buckets: Sequence[Bucket]) -> None:
         groups, scale = step.optimizer.param_groups, look.gradient_scale(step.optimizer)
-        self._landings.append(self.history.landing(buckets, step.ranks.share, groups, scale))
+        try:
+            landing = self.history.landing(buckets, step.ranks.share, groups, scale)
+        except Exception:
+            # The other ranks are waiting. None takes back a jump that counts as edited.
+            self._judge_landing(np.array(Landing(edited=1.0)), step, buckets)
+            raise
+        self._judge_landing(landing, step, buckets)
+
+    def _judge_landing(self, part: Array, step: Step, buckets: Sequence[Bucket]) -> None:
+        self._landings.append(part)
         # DeepSpeed shows one group at a time.
         self._buckets_seen += len(buckets)
         assert self.vectors is not None

@@ -2,7 +2,9 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,7 +15,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights, check_replicas, remove_acceleration
+from aadl_dist.engine.averaging import Average
+from aadl_dist.methods.bfgs.workspace import Workspace
 from aadl_dist.storage.ring import Ring
+from aadl_dist.storage.vectors import Bucket
 from benchmarks.ranks import run_on_ranks
 
 
@@ -83,20 +88,36 @@ def test_a_warm_up_from_0_on_all_ranks_equals_the_one_process_run():
     assert_near(run_on_ranks(2, lambda _: train(build("ddp")))[0], train(build()))
 
 
-def test_a_rank_that_runs_out_of_memory_costs_all_their_history():
+@pytest.mark.parametrize(
+    ("owner", "name", "options"),
+    [
+        (Ring, "landing", {}),
+        (Ring, "keep_gradient", {}),
+        (Ring, "record", {}),
+        (Average, "squared_distance", {"acceleration_type": "outer_nesterov"}),
+        (Bucket, "weights_are_finite", {"local_sgd": True}),
+        (Workspace, "capture", {"acceleration_type": "quasi_newton"}),
+    ],
+)
+def test_a_rank_that_runs_out_of_memory_costs_the_history_at_most(owner, name, options):
     def job(rank):
-        def fail(*_):
-            raise torch.OutOfMemoryError
-
-        run, record = build("ddp").train(11), Ring.record
-        Ring.record = fail if rank else record
-        with pytest.warns(RuntimeWarning, match="ran out of memory"):
-            jumps = run.train(1).stats.jumps
-        Ring.record = record
+        run = build("ddp", **options).train(12)
+        with (
+            patch.object(owner, name, side_effect=torch.OutOfMemoryError)
+            if rank
+            else nullcontext(),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            jumps = run.train(2).stats.jumps
+        assert not rank or "ran out of memory" in str(caught[0].message)
         check_replicas(run.train(12).optimizer)
-        return run.stats.skipped["no_memory"], run.stats.jumps > jumps
+        assert run.stats.jumps > jumps
+        return run.stats.skipped["no_memory"]
 
-    assert run_on_ranks(2, job) == [(1, True)] * 2
+    # The look after a jump is no attempt, so none is skipped.
+    first, second = run_on_ranks(2, job)
+    assert first == second and (first or name == "landing")
 
 
 @pytest.mark.parametrize("unlike", [True, False])
