@@ -19,8 +19,11 @@ os.environ.setdefault("AADL_TEST_GPUS", json.dumps({n: os.getenv(n) for n in GPU
 os.environ.update(dict.fromkeys(GPU_VARIABLES, ""))
 
 if torch.__version__ < "2.7":
+    from torch.distributed._shard.sharded_tensor.api import _SHARDED_OPS
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
+    # Its get_state_dict asks this, and fails on an FSDP1 tensor of which a rank holds no row.
+    _SHARDED_OPS[torch.Tensor.is_meta.__get__] = lambda *_: False
     # What its FSDP2 lacks on a CPU: events, and a mean that does not need NCCL.
     torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
     torch.cpu.Stream.wait_event = lambda *_: None
@@ -44,6 +47,3 @@ def pytest_runtest_setup(item):
     if "deepspeed" in item.nodeid:
         os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed  # noqa: F401  # once here, instead of in every forked rank
-    reshards = "quasi_newton_layouts.py::test_resume_is_exact_and_reshards" in item.nodeid
-    if reshards and torch.__version__ < "2.7":
-        pytest.skip("its get_state_dict fails on an FSDP1 tensor of which a rank holds no row")

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from launching import ROOT, reserved_port
 from PIL import Image
@@ -14,7 +15,8 @@ from PIL import Image
 from benchmarks.ranks import run_on_ranks
 
 sys.path.insert(0, str(ROOT / "examples"))
-import trainer.loop  # noqa: F401  (once here, instead of in every forked rank)
+import trainer.launch
+import trainer.loop  # once here, instead of in every forked rank
 
 CIFAR, IMAGENET = (
     ROOT / f"examples/{name}/main.py" for name in ("cifar10_distributed", "imagenet1k")
@@ -54,7 +56,7 @@ def launch(script, data, *commands, ranks=1, launcher="torchrun", prepare=None):
         os.environ["MASTER_PORT"] = str(port)
         sys.argv = ["main.py", f"--data={data}", "--output=out", *f"{SMALL} {flags}".split()]
         if dist.is_initialized():
-            dist.destroy_process_group()
+            trainer.launch.leave(torch.device("cpu"))
         try:
             runpy.run_path(str(script), run_name="__main__")
         except SystemExit as stop:

@@ -38,6 +38,9 @@ def data(tmp_path):
     ],
 )
 def test_every_layout_validates_each_image_once_and_resumes(script, ranks, launcher, flags, data):
+    if "sdp" in flags and torch.__version__ < "2.7":
+        assert "needs GPUs" in launch(script, data, flags, ranks=ranks)[0]
+        return
     flags += " --epochs 3 --acceleration-type anderson --store-each-nth 2 --eval-every 5"
     commands = (f"{flags} --output unbroken", f"{flags} --max-steps 5", f"{flags} --resume")
     train(script, data, *commands, ranks=ranks, launcher=launcher)

@@ -1,5 +1,6 @@
 import nbformat
 import pytest
+import torch
 from launching import ROOT
 from nbclient import NotebookClient
 
@@ -11,6 +12,8 @@ def plots(notebook):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_shortened_and_is_committed_with_its_plots(path, monkeypatch):
+    if "fully_shard" in path.read_text() and torch.__version__ < "2.7":
+        pytest.skip("its FSDP2 cannot run on a CPU")
     monkeypatch.setenv("AADL_SHORT", "1")
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(path, as_version=4)

@@ -50,7 +50,7 @@ def test_a_trial_that_raises_rolls_back(failing_call, error):
         calls.append(run.loss())
         if len(calls) == failing_call:
             raise error
-        return calls[-1]
+        return -len(calls)
 
     run = stochastic(safeguard=safeguard)
     with pytest.raises(error):

@@ -27,12 +27,19 @@ class Place:
 def launched(timeout_minutes: float, output: Path = Path()) -> Iterator[Place]:
     """Join the process group. `output` tells jobs apart where the launcher gives them no name."""
     try:
-        yield _join(timedelta(minutes=timeout_minutes), output)
+        yield (place := _join(timedelta(minutes=timeout_minutes), output))
     except InputError as error:
         # A data loader's worker puts its traceback before the message.
         raise SystemExit(f"error: {str(error).rpartition('InputError: ')[2].strip()}") from None
+    leave(place.device)
+
+
+def leave(device: torch.device) -> None:
     dist.barrier()
+    # It must outlive its group, which on torch 2.6 would deadlock with gloo's threads on the GIL.
+    backend = dist.distributed_c10d._get_default_group()._get_backend(device)
     dist.destroy_process_group()
+    del backend
 
 
 def _join(timeout: timedelta, output: Path) -> Place:

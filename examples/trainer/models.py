@@ -82,6 +82,11 @@ def distribute(model: nn.Module, flags: argparse.Namespace, place: Place) -> nn.
         return model
     if flags.layout in ("ddp", "zero"):
         return DistributedDataParallel(model)
+    if place.device.type == "cpu" and torch.__version__ < "2.7":
+        raise InputError(
+            f"--layout {flags.layout} needs GPUs on torch {torch.__version__}: "
+            "use --layout zero, or a newer torch"
+        )
     shape: tuple[int, ...] = (place.world_size,)
     names: tuple[str, ...] = ("shard",)
     if flags.layout == "hsdp":

@@ -35,7 +35,7 @@ def open_store(environment: Environment, run_name: str, timeout: timedelta) -> d
         store, _, _ = next(
             dist.rendezvous(f"tcp://{_bracketed(host)}:{port}", rank, world_size, timeout=timeout)
         )
-    except (dist.DistError, ValueError) as error:
+    except (RuntimeError, ValueError) as error:
         raise InputError(
             f"rank {rank} cannot meet the others at {host}:{port} ({str(error).splitlines()[0]}). "
             "Set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a port that is free there"
