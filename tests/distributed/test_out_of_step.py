@@ -102,12 +102,8 @@ def test_a_warm_up_from_0_on_all_ranks_equals_the_one_process_run():
 def test_a_rank_that_runs_out_of_memory_costs_the_history_at_most(owner, name, options):
     def job(rank):
         run = build("ddp", **options).train(12)
-        with (
-            patch.object(owner, name, side_effect=torch.OutOfMemoryError)
-            if rank
-            else nullcontext(),
-            warnings.catch_warnings(record=True) as caught,
-        ):
+        failing = patch.object(owner, name, side_effect=torch.OutOfMemoryError)
+        with failing if rank else nullcontext(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             jumps = run.train(2).stats.jumps
         assert not rank or "ran out of memory" in str(caught[0].message)
