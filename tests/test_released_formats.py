@@ -1,15 +1,17 @@
 """What earlier releases saved opens whole, and trains on as it did. Never regenerate a fixture.
 
-`format1_results.pt` holds what each run went on to under the release that saved it.
+Files named `results` hold what each run went on to under the release that saved it.
 """
 
 import pickle
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from layouts import build, load_with_dcp, whole_weights
 from problems import Run, adam, assert_near, assert_same, with_idle_parts
+from torch import nn
 
 from aadl_dist import averaged_weights
 from benchmarks.ranks import run_on_ranks
@@ -81,3 +83,55 @@ def test_identity_takes_the_average_from_a_whole_history():
     run = Run(with_idle_parts(), adam, with_model=True, acceleration_type="identity").load(saved)
     with averaged_weights(run.optimizer):
         assert_near(run.model.state_dict(), saved["averaged"])
+
+
+FORMAT_2_KINDS = ("auto", "identity", "outer_nesterov", "quasi_newton")
+
+
+@pytest.fixture(scope="module")
+def format2(tmp_path_factory):
+    """Per type: state dicts from outside and inside `averaged_weights`, a pickle, and DCP's."""
+    folder = tmp_path_factory.mktemp("format2")
+    with zipfile.ZipFile(FIXTURES / "format2.zip") as archive:
+        archive.extractall(folder)
+    return folder
+
+
+def recorded_in(folder):
+    return torch.load(folder / "results.pt", weights_only=True)
+
+
+def small_sharded_run(layout, kind):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 1, bias=False)).double()
+    return build(layout, model, acceleration_type=kind)
+
+
+@pytest.mark.parametrize("kind", FORMAT_2_KINDS)
+@pytest.mark.parametrize("name", ["outside.pt", "inside.pt", "pickle"])
+def test_format_2_on_one_process(kind, name, format2):
+    """Saved at step 16, which under "auto" is just after a jump."""
+    path = format2 / kind / name
+    if name == "pickle":
+        run = Run(*pickle.loads(path.read_bytes()), plain=True)
+    else:
+        run = Run(with_idle_parts(), adam, with_model=True, acceleration_type=kind)
+        saved = torch.load(path, weights_only=True)
+        run.model.load_state_dict(saved["model"])
+        run.optimizer.load_state_dict(saved["optimizer"])
+    whole = torch.load(format2 / kind / "outside.pt", weights_only=True)
+    assert_same(run.save()["optimizer"]["state"], whole["optimizer"]["state"])
+    expected = recorded_in(format2 / kind)
+    with averaged_weights(run.optimizer):
+        assert_near(run.model.state_dict(), expected["shown"])
+    assert_near(results(run), expected["one process"])
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("fsdp2", 2), ("ddp", 3)])
+def test_format_2_from_distributed_checkpoints_of_2_ranks(layout, ranks, format2):
+    def resumed(kind):
+        load_with_dcp(run := small_sharded_run(layout, kind), format2 / kind / "sharded")
+        return results(run)
+
+    found = run_on_ranks(ranks, lambda _: list(map(resumed, FORMAT_2_KINDS)))[0]
+    assert_near(found, [recorded_in(format2 / kind)["sharded"] for kind in FORMAT_2_KINDS])
