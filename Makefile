@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Compiling all of torch takes minutes, so Python compiles and caches only what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test bench notebooks
 
@@ -23,9 +25,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/examples.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[examples]"
+	$(BIN)/python -m pip install --no-compile --editable ".[examples]"
 	touch $@
 
 $(VENV)/bench.installed $(VENV)/test.installed: $(VENV)/%.installed: $(VENV)/examples.installed
-	$(BIN)/python -m pip install --editable ".[examples,$*]"
+	$(BIN)/python -m pip install --no-compile --editable ".[examples,$*]"
 	touch $@

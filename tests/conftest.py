@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -41,6 +42,10 @@ def gpus_for_new_processes(monkeypatch):
     torch.cuda.is_available()  # so that this process has looked, and found none
     for name, value in json.loads(os.environ["AADL_TEST_GPUS"]).items():
         monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection and heap search would walk all the imported frameworks
 
 
 def pytest_runtest_setup(item):

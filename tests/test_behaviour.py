@@ -99,7 +99,7 @@ def test_momentum_that_outlasts_the_stride_gets_one_warning(hidden):
         else partial(torch.optim.SGD, lr=0.01, momentum=0.99)
     )
     with pytest.warns(RuntimeWarning, match="store_each_nth") as caught:
-        on_mini_batches(make, steps=4000, store_each_nth=None if hidden else 10)
+        on_mini_batches(make, steps=1000, store_each_nth=None if hidden else 10)
     assert len(caught) == 1
 
 

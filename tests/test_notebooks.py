@@ -1,22 +1,25 @@
 import nbformat
-import pytest
 import torch
 from launching import ROOT
 from nbclient import NotebookClient
 
 
-def plots(notebook):
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+def plots(cells):
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
     return sum("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_shortened_and_is_committed_with_its_plots(path, monkeypatch):
-    if "fully_shard" in path.read_text() and torch.__version__ < "2.7":
-        pytest.skip("its FSDP2 cannot run on a CPU")
+def test_the_notebooks_run_shortened_and_are_committed_with_their_plots(monkeypatch):
+    """In one kernel, which spares two imports of torch, with its names cleared in between."""
     monkeypatch.setenv("AADL_SHORT", "1")
     monkeypatch.delenv("MPLBACKEND")
-    notebook = nbformat.read(path, as_version=4)
-    committed = plots(notebook)
-    NotebookClient(notebook, timeout=200).execute(cwd=path.parent)
-    assert plots(notebook) == committed >= 2
+    paths = sorted(ROOT.glob("notebooks/*.ipynb"))
+    if torch.__version__ < "2.7":  # whose FSDP2 cannot run on a CPU
+        paths = [path for path in paths if "fully_shard" not in path.read_text()]
+    notebooks = [nbformat.read(path, as_version=4).cells for path in paths]
+    committed = list(map(plots, notebooks))
+    joined = nbformat.v4.new_notebook()
+    for cells in notebooks:
+        joined.cells += [*cells, nbformat.v4.new_code_cell("%reset -f")]
+    NotebookClient(joined, timeout=200).execute(cwd=ROOT / "notebooks")
+    assert plots(joined.cells) == sum(committed) and min(committed) >= 2

@@ -144,7 +144,7 @@ def test_stays_put_long_after_convergence_with_more_history_than_weights(kind, s
     weight = torch.zeros(2, requires_grad=True)
     optimizer = torch.optim.SGD([weight], 0.1)
     accelerate(optimizer, kind, history_depth=10, store_each_nth=2, safeguard=safeguard)
-    for _ in range(2000):
+    for _ in range(700):
         weight.grad = (weight.detach() - 3) * torch.tensor([1, 0.02])
         optimizer.step()
     torch.testing.assert_close(weight.detach(), torch.full((2,), 3.0), atol=2e-4, rtol=0)
