@@ -90,6 +90,7 @@ DAMAGE = {
     "format version 3": lambda saved: edit_header(saved, version=3, schedule="anything"),
     "header is damaged": lambda saved: edit_header(saved, cursor=None),
     "damaged .*radius": lambda saved: edit_header(saved, radius=None),
+    "damaged .*fault": lambda saved: edit_header(saved, fault=7),
     "damaged .*stored_at": lambda saved: edit_header(saved, stored_at="soon"),
     "damaged .*residuals": lambda saved: edit_header(saved, residuals=99),
     "damaged .*cannot be": lambda saved: edit_header(saved, stored_at=10**6),

@@ -198,7 +198,9 @@ def test_a_parameter_that_was_not_saved_moves_once_it_has_a_gradient():
     assert_same(resumed.train(STEPS).weights, run.train(STEPS).weights)
 
 
-@pytest.mark.parametrize("damage", [{"rows": [7]}, {"columns": []}, {"changes": [0.0] * 5}])
+@pytest.mark.parametrize(
+    "damage", [{"rows": [7]}, {"columns": []}, {"changes": [0.0] * 5}, {"lead": [1e308] * 5}]
+)
 def test_damaged_pairs_restart_the_history(damage):
     checkpoint = Run(**OPTIONS).train(STEPS).save()
     group = checkpoint["optimizer"]["param_groups"][0]

@@ -167,6 +167,14 @@ def test_products_may_be_taken_elsewhere(history, compute):
         assert_near(run.weights.cpu(), problems.Run(acceleration_type=kind).train(12).weights)
 
 
+@on_ranks(1)
+def test_a_model_on_the_host_may_keep_its_history_on_the_device():
+    vectors.CPU_CHUNK = vectors.DEVICE_CHUNK = 50
+    run = problems.Run(history_device="sim").train(12)
+    assert run.stats.jumps
+    assert_near(run.weights, problems.Run().train(12).weights)
+
+
 @on_ranks(1, "auto", "outer_nesterov", "quasi_newton")
 def test_the_history_follows_the_model_there_and_back(kind):
     def move(run, device):

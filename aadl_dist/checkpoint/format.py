@@ -53,14 +53,16 @@ class UnusableHistory(Exception):
     """Says why, for the warning."""
 
 
-def validate(header: Entry) -> tuple[Entry, Entry | None]:
-    """The counters, and the history's part if there is one."""
-    history = header["history"]
+def counters_in(header: Entry) -> Entry:
     counters = conform(header, COUNTERS, {})
     schedule = counters["schedule"]
     if not schedule["stored"] <= schedule["stored_at"] <= schedule["steps"]:
         raise ValueError(f"the schedule {schedule} cannot be")
-    return counters, None if history is None else conform(history, HISTORY, {})
+    return counters
+
+
+def history_in(header: Entry) -> Entry | None:
+    return None if header["history"] is None else conform(header["history"], HISTORY, {})
 
 
 def ours(entry: Any) -> Entry:

@@ -6,7 +6,15 @@ import warnings
 import torch
 from torch import Tensor
 
-from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, SHOWN, Entry, UnusableHistory, validate
+from aadl_dist.checkpoint.format import (
+    CHECKSUMS,
+    PREFIX,
+    SHOWN,
+    Entry,
+    UnusableHistory,
+    counters_in,
+    history_in,
+)
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.migrate import migrate
 from aadl_dist.engine.buffers import from_text
@@ -24,14 +32,14 @@ DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError)
 
 @torch.no_grad()
 def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> None:
-    run.load(None)
+    run.load(None, is_lost=header is not None)
     if header is None:
         return
     history = None
     try:
         migrated = migrate(json.loads(header), entries)
-        counters, history = validate(migrated)
-        run.load(counters)
+        run.load(counters := counters_in(migrated))
+        history = history_in(migrated)
         if "lost" in migrated:
             raise UnusableHistory(migrated["lost"])
         if history is not None:

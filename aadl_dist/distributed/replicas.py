@@ -9,7 +9,13 @@ import torch.distributed as dist
 from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.distributed.repair import start_as_one
-from aadl_dist.distributed.topology import Topology, check_cooperation, collectives_for, group_for
+from aadl_dist.distributed.topology import (
+    Greeting,
+    Topology,
+    check_cooperation,
+    collectives_for,
+    group_for,
+)
 from aadl_dist.optimizers import has_zero_rate
 from aadl_dist.options import Options
 from aadl_dist.storage.checksums import DIGEST_MODULUS
@@ -75,10 +81,11 @@ class Replicas:
         cooperates = self._topology is not None and self._options.distributed is not False
         return cooperates and self._world is not dist.group.WORLD
 
-    def shake_hands(self, counters: dict[str, int], momentum: float, is_idle: bool) -> Topology:
+    def shake_hands(self, greeting: Greeting) -> Topology:
         """As late as possible, because wrappers may swap the parameters."""
         if self._topology is None or self.are_outdated:
-            topology = Topology(self._layout, self._options, counters, momentum, is_idle)
+            is_new = greeting.is_new or self.are_outdated or not self._began_equal
+            topology = Topology(self._layout, self._options, greeting._replace(is_new=is_new))
             # Replicas may have parted since they began equal.
             parted = self._began_equal and topology.same_shapes and not topology.sharded
             if self.train_apart or parted:
@@ -90,7 +97,8 @@ class Replicas:
     def forget_handshake(self) -> None:
         self._earlier_bytes, self._topology = self.bytes_exchanged, None
 
-    def start(self, is_new_run: bool, warn: Warn) -> None:
+    def start(self, warn: Warn) -> bool:
+        """Whether the weights had to be replaced by the first rank's."""
         topology = self.topology
         if unequal := topology.unequal_counters:
             self.forget_handshake()
@@ -99,9 +107,13 @@ class Replicas:
                 "load the optimizer's checkpoint on every rank"
             )
         self._began_equal = topology.all_are_replicas and not topology.collectives.alone
-        unequal_starts = is_new_run and self.train_apart and topology.distinct_weights > 1
-        if unequal_starts and start_as_one(self._layout, topology.collectives):
+        unequal_starts = topology.has_newcomers and topology.distinct_weights > 1
+        topology.note_start()
+        if not (unequal_starts and self.train_apart):
+            return False
+        if replaced := start_as_one(self._layout, topology.collectives):
             warn(UNRELATED_WARNING)
+        return replaced
 
     def meet_to_publish(self, occasion: str) -> None:
         """Outside a step. The layout's own collective must not pair with another rank's DDP."""
@@ -115,24 +127,27 @@ class Replicas:
         together = at_sync or not self.train_apart
         return Exchange(self.topology, self.train_apart) if together else Exchange()
 
-    def checksums(self, vectors: Vectors) -> tuple[int, int]:
-        """For a sync: one to check the known replicas, and one to find new ones."""
+    def drift_token(self, vectors: Vectors) -> int:
+        return 0 if self.train_apart else self.topology.drift_token(vectors)
+
+    def identity(self) -> int:
+        """A checksum that finds new replicas, or 0 where there can be none."""
         topology = self.topology
-        if self.train_apart:
-            return 0, 0
         may_merge = topology.distinct_weights > 1 and not topology.all_are_replicas
-        return topology.drift_token(vectors), topology.plain_checksum() if may_merge else 0
+        return topology.plain_checksum() if may_merge else 0
 
-    def have_merged(self, checksums: Any) -> bool:
+    def have_merged(self, identities: Any) -> bool:
         """Whether ranks that began unlike have been made equal, as wrapping in DDP does."""
-        return checksums[0, 1] > 0 and len(set(checksums[:, 1])) < self.topology.distinct_weights
+        return identities[0] > 0 and len(set(identities)) < self.topology.distinct_weights
 
-    def follow_drift(self, checksums: Any, vectors: Vectors, warn: Warn) -> bool:
+    def note_merge(self, identities: Any) -> None:
+        """They stay replicas even if unequal optimizer states have parted them again since."""
+        self._began_equal = len(set(identities)) == 1
+        self.forget_handshake()
+
+    def follow_drift(self, tokens: Any, vectors: Vectors, warn: Warn) -> bool:
         """Whether the replicas are equal again after a time apart, unlike their histories."""
-        had_drifted, self._drifted = (
-            self._drifted,
-            sum(map(int, checksums[:, 0])) % DIGEST_MODULUS > 0,
-        )
+        had_drifted, self._drifted = self._drifted, sum(map(int, tokens)) % DIGEST_MODULUS > 0
         automatic = self._options.distributed and self._options.local_sgd is None
         if self._drifted and automatic and self.topology.all_are_replicas:
             logging.getLogger("aadl_dist").info("replicas train apart: switching local SGD on")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch.distributed as dist
@@ -20,17 +20,21 @@ from aadl_dist.storage.vectors import Vectors
 _serials = itertools.count(1)
 
 
+class Greeting(NamedTuple):
+    """Where a rank's run stands."""
+
+    steps: int
+    attempts: int
+    momentum: float
+    is_idle: bool  # all its rates are 0
+    is_new: bool  # it has not trained one model with these ranks so far
+    lost_count: bool  # its checkpoint's counters could not be read
+
+
 class Topology:
     """Building one is the handshake: a single all_gather of fixed size."""
 
-    def __init__(
-        self,
-        layout: Layout,
-        options: Options,
-        counters: dict[str, int],
-        momentum: float,
-        is_idle: bool,
-    ) -> None:
+    def __init__(self, layout: Layout, options: Options, greeting: Greeting) -> None:
         check_cooperation(layout, options)
         self._layout = layout
         self.collectives = collectives_for(layout, options)
@@ -39,7 +43,7 @@ class Topology:
 
         shared = options.shared()
         mine = {name: digest(value) for name, value in shared.items()}
-        numbers = {**mine, **counters, **self._identity(), "momentum": momentum, "idle": is_idle}
+        numbers = {**mine, **greeting._asdict(), **self._identity()}
         numbers["serial"] = next(_serials)
         gathered = self.collectives.all_gather(list(numbers.values()))
         table = dict(zip(numbers, gathered.T, strict=True))
@@ -51,11 +55,13 @@ class Topology:
                     f"rank {self.collectives.ranks[0]}, and this rank "
                     f"({self.collectives.rank}) has {value}"
                 )
-        self.unequal_counters = [name for name in counters if self._unlike_first(table[name])]
+        self.unequal_counters = [n for n in ("steps", "attempts") if self._unlike_first(table[n])]
+        self.has_newcomers = bool(table["is_new"].any())
+        self.count_was_lost = bool(table["lost_count"].any())
         self.momentum = float(table["momentum"].max())
         self.same_shapes = not self._unlike_first(table["shapes"])
         self.sharded = bool(table["is_sharded"].any())
-        self.all_are_idle = bool(table["idle"].all())
+        self.all_are_idle = bool(table["is_idle"].all())
         self.distinct_weights = len(set(table["plain"]))
         self._find_replicas(table)
 
@@ -74,6 +80,10 @@ class Topology:
 
     def declare_counters_equal(self) -> None:
         self.unequal_counters = []
+
+    def note_start(self) -> None:
+        """A later load keeps this handshake, but is no news of the same kind."""
+        self.has_newcomers = self.count_was_lost = False
 
     def replica_axes(self, sharding: Hashable) -> list[Ranks]:
         """Lines of ranks through this one along which a tensor is copied."""

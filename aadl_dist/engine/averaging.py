@@ -53,8 +53,16 @@ class Average:
             self._reach = max(distance, REACH_DECAY * self._reach)
 
     @torch.inference_mode(False)
-    def update(self, vectors: Vectors, mean: Callable[[Tensor], Tensor] | None) -> None:
+    def read_statistics(self, mean: Callable[[Tensor], Tensor] | None) -> Named:
         """`mean` is over replicas that train apart, whose statistics are never made equal."""
+        found = {}
+        for name, buffer in sorted(statistics_of(self._model).items()):
+            value = buffer.to(torch.promote_types(buffer.dtype, torch.float32), copy=True)
+            found[name] = value if mean is None else mean(value)
+        return found
+
+    @torch.inference_mode(False)
+    def update(self, vectors: Vectors, statistics: Named) -> None:
         count, self.count = self.count + 1, 0  # so that an interrupted update is a restart
         weight = 8 / (count + 7)
         for bucket in vectors.filled:
@@ -62,9 +70,7 @@ class Average:
                 average = bucket["average"][span]
                 average.copy_(values) if weight == 1 else average.lerp_(values.to(average), weight)
         earlier, self.statistics = self.statistics if weight < 1 else {}, {}
-        for name, buffer in sorted(statistics_of(self._model).items()):
-            value = buffer.to(torch.promote_types(buffer.dtype, torch.float32), copy=True)
-            value = value if mean is None else mean(value)
+        for name, value in statistics.items():
             if name in earlier and earlier[name].shape == value.shape:
                 blend = earlier[name].to(value).lerp(value, weight)
                 value = torch.where(blend.isfinite(), blend, value)

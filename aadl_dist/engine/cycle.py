@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from aadl_dist.engine.moving import held_still, make_move
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.engine.trial import Safeguard, Trial
 from aadl_dist.methods.base import Proposal, Step
+from aadl_dist.methods.window import Array
 from aadl_dist.optimizers import has_zero_rate, is_dummy_step, parameters_of
 from aadl_dist.storage.vectors import Vectors
 
@@ -27,6 +28,19 @@ MEMORY_WARNING = (
 )
 
 
+class Status(NamedTuple):
+    """What a rank tells the others at an attempt. Once gathered, each has one number per rank."""
+
+    had_memory: Any
+    has_loss: Any
+    is_sound: Any  # the method has an iterate, so the weights were finite
+    momentum: Any
+    squared_distance: Any  # of the weights from their average
+    averaged: Any  # iterates in the average
+    drift_token: Any
+    identity: Any
+
+
 class Cycle:
     """`before_write` is called before the vectors change."""
 
@@ -38,6 +52,7 @@ class Cycle:
         self._vectors: Vectors | None = None  # once this step has work for the method
         self._kind_of_step = (False, False)  # whether it stores, and whether it follows a move
         self._had_memory = True  # for all of this step's work so far
+        self._identity = 0  # a checksum of the weights, taken before the update where possible
 
     def begin(self, closure: Closure) -> "Cycle | None":
         """None for a step that does not count. Otherwise `before` and `after` follow."""
@@ -58,7 +73,7 @@ class Cycle:
         # Where ranks have rates of their own, the others may be counting this step.
         if is_idle and run.schedule.steps and not run.replicas.have_own_rates:
             return None
-        self._closure, self._vectors, self._had_memory = closure, None, True
+        self._closure, self._vectors, self._had_memory, self._identity = closure, None, True, 0
         self._kind_of_step = run.schedule.next_step_stores, run.schedule.has_just_moved
         return self
 
@@ -69,6 +84,8 @@ class Cycle:
                 buckets = [b for b in vectors.buckets if group in (None, b.group)]
                 with self._costing_the_history_at_most():
                     method.before_update(self._step(number, loss), buckets)
+                    if self._kind_of_step[0]:
+                        self._identity = self._identity or self.run.replicas.identity()
 
     def after(self, loss: Any) -> None:
         run, is_watched = self.run, self._vectors is not None
@@ -118,58 +135,79 @@ class Cycle:
         if at_sync or (attempt and run.replicas.train_apart):
             self._attempt(vectors, step)
         # Replicas that train apart have one average: of the points at which they met.
-        if run.method.shown == "average" and (at_sync or not run.replicas.are_apart):
-            mean = step.ranks.mean if run.replicas.are_apart else None
+        is_shared = at_sync or not run.replicas.are_apart
+        if run.method.shown == "average" and is_shared and self._had_memory:
+            # A failure that is passed over must skip no collective, so these come first.
+            statistics = run.average.read_statistics(
+                step.ranks.mean if run.replicas.are_apart else None
+            )
             with self._costing_the_history_at_most():
-                run.average.update(vectors, mean)
+                run.average.update(vectors, statistics)
 
     def _attempt(self, vectors: Vectors, step: Step) -> None:
         run, loss = self.run, self._safeguard.choose(self._closure)
         checks_drift = run.method.stride is None or step.number % STEPS_PER_DRIFT_CHECK == 0
         checks_drift &= step.at_sync and not step.ranks.alone
-        mine = np.zeros(8 + run.method.summary_size)
-        with self._costing_the_history_at_most():
-            distance = run.average.squared_distance(vectors, step.ranks.share) * step.at_sync
-            is_sound = run.method.has_started or not run.method.needs
-            checksums = run.replicas.checksums(vectors) if checks_drift else (0, 0)
-            own = [loss is not None, run.momentum, distance, run.average.count, is_sound]
-            mine[1:] = np.concatenate([own, checksums, run.method.summarise(step)])
-        mine[0] = self._had_memory
-        rows = step.ranks.all_gather(mine)
-        had_memory, has_loss, momentum, distances, counts, is_sound = rows[:, :6].T
-        if not had_memory.all():
-            run.restart()
+        status, summaries = self._gather(vectors, step, loss is not None, checks_drift)
+        if not status.had_memory.all():
+            self._had_memory = False
+            run.method.restart()
             run.warn_once(MEMORY_WARNING)
             self._carry_out(Proposal("no_memory", "starting"), step, None)
             return
-        step.momentum, distance = float(momentum.max()), math.sqrt(distances.sum())
+        step.momentum, distance = (
+            float(status.momentum.max()),
+            math.sqrt(status.squared_distance.sum()),
+        )
         step.is_finite = math.isfinite(distance)
         if step.at_sync:
-            run.average.note_distance(distance if (counts == counts[0]).all() else math.inf)
+            run.average.note_distance(math.inf if np.ptp(status.averaged) else distance)
             run.tally.note_distance(distance)
-            gathered = rows[:, 6:8] if checks_drift and step.is_finite and is_sound.all() else None
-            if self._relations_changed(vectors, gathered) | run.adopt_stride(step.momentum):
+            changed = step.is_finite and self._relations_changed(vectors, status, checks_drift)
+            if changed | run.adopt_stride(step.momentum):
                 run.restart()
                 run.method.record(step)
                 self._carry_out(Proposal("short_history", "starting"), step, None)
                 return
-        plan, trial = run.method.propose(rows[:, 8:], step), None
-        if plan.moves and loss is not None and has_loss.all():
+        plan, trial = run.method.propose(summaries, step), None
+        if plan.moves and loss is not None and status.has_loss.all():
             ranks = run.replicas.topology.collectives if step.at_sync else Collectives()
             trial = Trial(self._safeguard, loss, run.layout, ranks, run.options.model)
         if self._carry_out(plan, step, trial):
             run.schedule.note_move()
 
-    def _relations_changed(self, vectors: Vectors, checksums: Any) -> bool:
-        run = self.run
-        if checksums is None:
+    def _gather(
+        self, vectors: Vectors, step: Step, has_loss: bool, checks_drift: bool
+    ) -> tuple[Status, Array]:
+        """With the method's summaries."""
+        run, size = self.run, len(Status._fields)
+        mine = np.zeros(size + run.method.summary_size)
+        with self._costing_the_history_at_most():
+            distance = run.average.squared_distance(vectors, step.ranks.share)
+            status = Status(
+                had_memory=self._had_memory,
+                has_loss=has_loss,
+                is_sound=run.method.has_started or not run.method.needs,
+                momentum=run.momentum,
+                squared_distance=distance * step.at_sync,
+                averaged=run.average.count,
+                drift_token=run.replicas.drift_token(vectors) if checks_drift else 0,
+                identity=self._identity or run.replicas.identity(),
+            )
+            mine = np.concatenate([status, run.method.summarise(step)])
+        rows = step.ranks.all_gather(mine)
+        return Status(*rows[:, :size].T), rows[:, size:]
+
+    def _relations_changed(self, vectors: Vectors, status: Status, checks_drift: bool) -> bool:
+        run, replicas = self.run, self.run.replicas
+        if not status.is_sound.all():
             return False
-        if run.replicas.have_merged(checksums):
-            run.replicas.forget_handshake()
+        if replicas.have_merged(status.identity):
+            replicas.note_merge(status.identity)
             run.shake_hands()
-            run.replicas.start(False, run.warn_once)
+            replicas.start(run.warn_once)
             return True
-        return run.replicas.follow_drift(checksums, vectors, run.warn_once)
+        return checks_drift and replicas.follow_drift(status.drift_token, vectors, run.warn_once)
 
     def _carry_out(self, plan: Proposal, step: Step, trial: Trial | None) -> bool:
         """Whether a move was made, and stayed."""
@@ -193,11 +231,10 @@ class Cycle:
         try:
             yield
         except Exception as error:
+            self.run.method.restart()  # the average looks after itself
             if not is_out_of_memory(error):
-                self.run.method.restart()
                 raise
             self._had_memory = False
-            self.run.restart()
             self.run.warn_once(MEMORY_WARNING)
 
     def _step(self, number: int, loss: Any, at_sync: bool = False) -> Step:

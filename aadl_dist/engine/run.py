@@ -13,7 +13,7 @@ import torch
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
 from aadl_dist.distributed.replicas import Replicas
-from aadl_dist.distributed.topology import Topology
+from aadl_dist.distributed.topology import Greeting, Topology
 from aadl_dist.engine.averaging import Average
 from aadl_dist.engine.memory import Memory
 from aadl_dist.engine.neglect import MANY_WRITES, NEGLECT_WARNING, WriteCounter
@@ -54,6 +54,7 @@ class Run:
         self.phase = Phase.STARTING
         self.resumption: Resumption | None = None
         self.raw: Raw | None = None  # what `averaged_weights` has set aside
+        self._lost_count = False
         self._warned: set[str] = set()
         self.adopt_stride(0.0)
 
@@ -74,8 +75,9 @@ class Run:
         return self.schedule.adopt_stride(fixed, momentum)
 
     def shake_hands(self, is_idle: bool = False) -> Topology:
-        counters = {"steps": self.schedule.steps, "attempts": self.schedule.attempts}
-        return self.replicas.shake_hands(counters, self.momentum, is_idle)
+        counters = self.schedule.steps, self.schedule.attempts
+        flags = is_idle, not self.tally.steps, self._lost_count
+        return self.replicas.shake_hands(Greeting(*counters, self.momentum, *flags))
 
     @torch.no_grad()
     def start(self, is_idle: bool = False) -> bool:
@@ -86,12 +88,14 @@ class Run:
         topology = self.shake_hands(is_idle)
         if is_first_step and topology.all_are_idle:
             return False
-        if regrouped and not topology.collectives.alone:
+        if (regrouped or topology.count_was_lost) and not topology.collectives.alone:
             self.restart()
             if topology.unequal_counters:
                 self.schedule = Schedule()
                 topology.declare_counters_equal()
-        self.replicas.start(regrouped or not self.tally.steps, self.warn_once)
+        self._lost_count = False
+        if self.replicas.start(self.warn_once):
+            self.restart()
         if not self.schedule.steps:
             self.adopt_stride(topology.momentum)
         if self.finish_resuming():
@@ -137,8 +141,12 @@ class Run:
         counters = {"schedule": asdict(self.schedule), "tally": asdict(self.tally)}
         return {**counters, "replicas": self.replicas.save()}
 
-    def load(self, saved: dict[str, Any] | None) -> None:
-        """Take over a checkpoint's counters, or fresh ones, under this run's own stride."""
+    def load(self, saved: dict[str, Any] | None, is_lost: bool = False) -> None:
+        """Take over a checkpoint's counters, or fresh ones, under this run's own stride.
+
+        If one rank's are lost, the others give theirs up at the handshake.
+        """
+        self._lost_count = is_lost
         saved = saved or {"schedule": {}, "tally": {}, "replicas": {}}
         self.restart()
         self.average = Average(self.options.model)

@@ -14,7 +14,7 @@ from aadl_dist.methods.bfgs.bounds import Limits
 from aadl_dist.methods.bfgs.first_guess import Lessons
 from aadl_dist.methods.bfgs.pairs import G_ACCEPTED, G, Measurement
 from aadl_dist.methods.bfgs.saved import SCHEMA, search_from
-from aadl_dist.methods.bfgs.search import WARM_UP, Search, Verdict
+from aadl_dist.methods.bfgs.search import PHASES, WARM_UP, Search, Verdict
 from aadl_dist.methods.bfgs.tensors import Tensors
 from aadl_dist.methods.bfgs.workspace import needs
 from aadl_dist.methods.window import Array
@@ -42,7 +42,7 @@ class QuasiNewton(Method):
         super().__init__(options)
         self._capacity = options.history_depth - 1
         self.needs = needs(self._capacity)
-        self.summary_size = Measurement.length_for(self._capacity) + 4
+        self.summary_size = 1 + Measurement.length_for(self._capacity) + 4
         self._tensors: Tensors | None = None
         self._share = 0.0  # of the move that is about to be made
         self.restart()
@@ -100,16 +100,21 @@ class QuasiNewton(Method):
             self.tensors.follow_weights()
 
     def summarise(self, step: Step) -> Array:
+        standing = len(PHASES) * self._search.points + PHASES.index(self._search.phase)
         if self._watched_step != step.number:
-            return np.zeros(self.summary_size)
+            return np.pad([float(standing)], (0, self.summary_size - 1))
         loss = objective.minimised_loss(step.loss, step.optimizer)
         lead, counts = self._search.pairs.lead_terms(), self._search.phase == "warming up"
         sums = self.tensors.measure(step.ranks, lead, counts, loss)
         own = [loss is not None, self.tensors.rounding, self.tensors.shard_count]
-        return np.concatenate([sums, own])
+        return np.concatenate([[standing], sums, own])
 
     def propose(self, summaries: Array, step: Step) -> Proposal:
         search, ranks = self._search, step.ranks
+        standings, summaries = summaries[:, 0], summaries[:, 1:]
+        if (standings != standings[0]).any():  # some rank has restarted alone
+            self.restart()
+            return Proposal("short_history", self._regime())
         if self._watched_step != step.number:
             return Proposal("noisy" if search.phase == "handed over" else "waiting", self._regime())
         with np.errstate(all="ignore"):

@@ -51,7 +51,8 @@ class SecantMethod(Method):
     saved_as = "secant"
     schema: ClassVar[Schema] = {
         "cursor": {"newest": count, "residuals": count, "after_jump": flag},
-        "guard": {field.name: magnitude for field in fields(Guard)} | {"loss": _is_finite},
+        "guard": {field.name: magnitude for field in fields(Guard)}
+        | {"loss": _is_finite, "fault": range(len(safeguards.FAULTS)).__contains__},
     }
     least_residuals: ClassVar[int] = 3
     has_gate: ClassVar[bool] = False

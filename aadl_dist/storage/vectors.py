@@ -137,8 +137,12 @@ class Bucket:
             self[STAGE][chunk.span].copy_(chunk.read(tensors), non_blocking=is_queued)
 
     def _crossing(self) -> Iterator[tuple[Chunk, bool]]:
-        """Only the last copy blocks. A stream runs in order, so the others have then arrived."""
-        return ((chunk, chunk is not self.chunks[-1]) for chunk in self.chunks)
+        """Only the last copy blocks. A stream runs in order, so the others have then arrived.
+
+        That needs the host's side to be the stage: a temporary there would be used too early.
+        """
+        queues = self.device.type == "cpu"
+        return ((chunk, queues and chunk is not self.chunks[-1]) for chunk in self.chunks)
 
 
 class Vectors:

@@ -1,21 +1,25 @@
 """Ranks that fall out of step finish, or are told why not. Relations may change mid-run."""
 
 import copy
+import itertools
+import json
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 from layouts import build, my_data
-from problems import Run, assert_near, assert_same, flat, network
+from problems import Run, adam, assert_near, assert_same, flat, network
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from aadl_dist import averaged_weights, check_replicas, remove_acceleration
+from aadl_dist import averaged_weights, check_replicas, remove_acceleration, reset_history
 from aadl_dist.engine.averaging import Average
+from aadl_dist.methods import METHODS
 from aadl_dist.methods.bfgs.workspace import Workspace
 from aadl_dist.storage.ring import Ring
 from aadl_dist.storage.vectors import Bucket
@@ -116,19 +120,64 @@ def test_a_rank_that_runs_out_of_memory_costs_the_history_at_most(owner, name, o
     assert first == second and (first or name == "landing")
 
 
-@pytest.mark.parametrize("unlike", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "unlike"), [("auto", True), ("auto", False), ("quasi_newton", True)]
+)
 @pytest.mark.filterwarnings("ignore:aadl_dist. replicas that began equal")
-def test_ranks_that_become_replicas_later_stay_equal(unlike):
+def test_ranks_that_become_replicas_later_stay_equal(kind, unlike):
     def job(rank):
-        run = Run(network(seed=rank * unlike), lambda p: torch.optim.SGD(p, 0.03), my_data()).train(
-            11
-        )
+        model, make = network(seed=rank * unlike), partial(torch.optim.SGD, lr=0.03)
+        run = Run(model, make, my_data(), acceleration_type=kind).train(11)
         run.model, jumps = DistributedDataParallel(run.model), run.stats.jumps
         return run.train(20).weights, run.stats.jumps > jumps + 3
 
     first, second = run_on_ranks(2, job)
     assert_same(first, second)
     assert first[1]
+
+
+def test_new_replicas_that_their_optimizers_part_again_are_warned():
+    def job(rank):
+        run = Run(network(seed=rank), adam, my_data(), acceleration_type="quasi_newton").train(11)
+        run.model = DistributedDataParallel(run.model)
+        with pytest.warns(RuntimeWarning, match="replicas that began equal now differ"):
+            run.train(10)
+
+    run_on_ranks(2, job)
+
+
+def test_one_rank_may_reset_its_history_alone():
+    def job(rank):
+        for kind in METHODS:
+            run = build("ddp", acceleration_type=kind).train(13)
+            if rank:
+                reset_history(run.optimizer)
+            jumps = run.stats.jumps
+            with averaged_weights(run.train(14).optimizer):
+                check_replicas(run.optimizer)
+            assert run.stats.jumps > jumps or kind == "identity"
+
+    run_on_ranks(2, job)
+
+
+def test_damage_to_one_ranks_header_costs_the_history_at_most():
+    damages = [
+        lambda text: text[:-5],
+        lambda text: json.dumps(json.loads(text) | {"history": {"average": None}}),
+    ]
+
+    def job(rank):
+        for kind, damage in itertools.product(["auto", "quasi_newton"], damages):
+            saved = build("ddp", acceleration_type=kind).train(13).save()
+            group, run = saved["optimizer"]["param_groups"][0], build("ddp", acceleration_type=kind)
+            if rank:
+                group["aadl_dist"] = damage(group["aadl_dist"])
+            with pytest.warns(RuntimeWarning, match="damaged") if rank else nullcontext():
+                jumps = run.load(saved).stats.jumps
+            check_replicas(run.train(14).optimizer)
+            assert run.stats.jumps > jumps
+
+    run_on_ranks(2, job)
 
 
 def test_a_process_group_may_go_appear_and_be_replaced(tmp_path):
@@ -161,5 +210,38 @@ def test_local_sgd_trains_one_model():
         assert (flat(model[1].parameters()) - flat(network().parameters())).norm() < 0.2
         with averaged_weights(run.train(40).optimizer):
             return flat([*model.parameters(), *model.buffers()])
+
+    assert_same(*run_on_ranks(2, job))
+
+
+def test_local_sgd_does_not_silently_average_checkpoints_of_separate_runs():
+    def job(rank):
+        saved = Run(network(seed=rank), distributed=False).train(5).save()
+        run = Run(local_sgd=True).load(saved)
+        with pytest.warns(RuntimeWarning, match="unrelated weights"):
+            return run.train(1).weights
+
+    first = Run().train(6).weights
+    assert all((weights - first).norm() < 0.1 for weights in run_on_ranks(2, job))
+
+
+def test_a_lack_of_memory_under_local_sgd_skips_no_collective_and_keeps_one_average():
+    def job(rank):
+        def train_failing(owner, name):
+            failing = patch.object(owner, name, side_effect=torch.OutOfMemoryError)
+            with failing if rank else nullcontext(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                run.train(2)
+
+        model = nn.Sequential(nn.BatchNorm1d(5), network()).double()
+        run = Run(model, data=my_data(), with_model=True, local_sgd=True, sync_frequency=2)
+        run.train(8)
+        train_failing(Ring, "record")  # between syncs
+        with averaged_weights(run.optimizer):
+            averaged = flat([*model.parameters(), *model.buffers()])
+        train_failing(Average, "update")
+        dist.all_reduce(total := torch.ones(5, dtype=torch.float64))
+        assert total.tolist() == [2] * 5
+        return averaged
 
     assert_same(*run_on_ranks(2, job))

@@ -14,6 +14,15 @@ def _number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
+def _factor(value: Any) -> bool:
+    """Float32 vectors are multiplied by it, which raises if it overflows."""
+    return _number(value) and abs(value) < 1e30
+
+
+def _length(value: Any) -> bool:
+    return _factor(value) and value >= 0
+
+
 def _positive(value: Any) -> bool:
     return _number(value) and value > 0
 
@@ -30,12 +39,13 @@ SCHEMA: Schema = {
             "columns": _list_of(_list_of(_number)),
             "changes": _list_of(_positive),
             "stiffnesses": _list_of(magnitude),
-            "lead": _list_of(_number),
+            "lead": _list_of(_factor),
         },
         "is_whole": flag,
         "loss": lambda value: value is None or _number(value),
         **dict.fromkeys(("points", "refusals", "mismatches", "negligible"), count),
-        **dict.fromkeys(("pace", "reach", "proposed", "steepest"), magnitude),
+        **dict.fromkeys(("pace", "reach", "proposed"), _length),
+        "steepest": magnitude,
         **dict.fromkeys(("size", "stretch", "gain"), _positive),
     },
     "lessons": {"count": count, "refreshed_at": count, "total": magnitude},
