@@ -39,6 +39,8 @@ def has_zero_rate(group: dict[str, Any], read_device: bool = False) -> bool:
 
 def is_dummy_step(optimizer: Optimizer) -> bool:
     """torch.distributed.checkpoint steps with gradients of 0 to create the optimizer's state."""
+    if optimizer.state:
+        return False
     gradients = [p.grad for p in parameters_of(optimizer) if p.requires_grad]
     local = (g.to_local() if isinstance(g, DTensor) else g for g in gradients)
     return bool(gradients) and all(g is not None and not g.any() for g in local)

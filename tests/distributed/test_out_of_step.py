@@ -76,7 +76,12 @@ def test_a_stage_with_a_rate_of_0_keeps_in_step_and_stays_put(idle):
         for step in range(24):
             is_idle = rank == 0 and step in idle
             run.optimizer.param_groups[0]["lr"] = 0 if is_idle else 0.02
-            assert torch.equal(run.weights, run.train(1).weights) == is_idle
+            before = run.weights
+            run.closure()
+            if is_idle and step == 11:
+                run.optimizer.zero_grad(set_to_none=False)  # as in a checkpoint's dummy step
+            run.optimizer.step()
+            assert torch.equal(before, run.weights) == is_idle
         return run.stats.steps, run.stats.jumps > 0
 
     assert run_on_ranks(2, job) == [(24, True)] * 2
