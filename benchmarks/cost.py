@@ -65,7 +65,7 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
     def prepare(parameters: list[Tensor]) -> torch.optim.Optimizer:
         optimizer = Idle(parameters)
         if variant == "dense":
-            DenseAnderson(optimizer, stride=1)
+            DenseAnderson(optimizer)
             return optimizer
         dtype = torch.bfloat16 if variant == "bfloat16" else None
         kind = variant if variant in ("anderson", "identity", "outer_nesterov") else "auto"
