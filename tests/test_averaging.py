@@ -7,7 +7,7 @@ import torch
 from problems import Run, adam, assert_near, assert_same, network, with_idle_parts
 from torch import nn
 
-from aadl_dist import averaged_weights
+from aadl_dist import accelerate, averaged_weights
 
 
 def averaging(model=None, **options):
@@ -112,6 +112,20 @@ def test_training_without_our_step_gets_one_warning(how, own_steps):
     with pytest.warns(RuntimeWarning, match="without this optimizer's step") as caught:
         assert_same([averaged(run), averaged(run)], [run.weights] * 2)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("shape", [(), (10**5,), (1, 1, 300, 300), (10**4, 3, 3)])
+def test_watching_for_other_writers_copies_little_of_any_shape(shape):
+    weight = torch.ones(shape, requires_grad=True)
+    weight.grad = torch.ones(shape)
+    optimizer = accelerate(torch.optim.SGD([weight], 0.1), "identity")
+    optimizer.step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    assert max(event.cpu_memory_usage for event in profile.events()) <= 1024
+    weight.data.zero_()
+    with pytest.warns(RuntimeWarning, match="without this"), averaged_weights(optimizer):
+        assert not weight.any()
 
 
 def test_a_step_captured_in_a_graph_is_not_trusted(monkeypatch):

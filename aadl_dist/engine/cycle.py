@@ -155,11 +155,8 @@ class Cycle:
             run.warn_once(MEMORY_WARNING)
             self._carry_out(Proposal("no_memory", "starting"), step, None)
             return
-        step.momentum, distance = (
-            float(status.momentum.max()),
-            math.sqrt(status.squared_distance.sum()),
-        )
-        step.is_finite = math.isfinite(distance)
+        distance = math.sqrt(status.squared_distance.sum())
+        step.momentum, step.is_finite = float(status.momentum.max()), math.isfinite(distance)
         if step.at_sync:
             run.average.note_distance(math.inf if np.ptp(status.averaged) else distance)
             run.tally.note_distance(distance)

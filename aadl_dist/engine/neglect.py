@@ -1,5 +1,7 @@
 """Noticing that the weights are trained without our `step`, for one small copy per step."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor, nn
 
@@ -58,7 +60,15 @@ class WriteCounter:
 
     def _read_sample(self) -> Tensor | None:
         weight = local_tensor(self._parameter)
-        if weight.is_meta:
-            return None
-        last_rows = 1 if weight.ndim > 1 else SAMPLE_SIZE
-        return (weight[-last_rows:] if weight.ndim else weight).clone()
+        return None if weight.is_meta else weight[_last_corner(weight.shape)].clone()
+
+
+@lru_cache
+def _last_corner(shape: torch.Size) -> tuple[slice, ...]:
+    """An index to at most SAMPLE_SIZE elements, whatever the shape and the strides."""
+    index: list[slice] = []
+    room = SAMPLE_SIZE
+    for length in reversed(shape):
+        index.insert(0, slice(-room, None))
+        room = max(room // max(length, 1), 1)
+    return tuple(index)
