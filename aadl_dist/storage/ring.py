@@ -109,19 +109,21 @@ class Ring:
         gradients, parameters = self.bucket.gradients(), self.bucket.parameters()
         sums, scratch = self._partial_sums(5), self.anchor.new_empty(self.bucket.longest_chunk)
         # The weights are compared by checksum, so that they need not cross to the history.
-        expected, found = [], []
-        for chunk, outs in zip(self.bucket.chunks, sums, strict=True):
+        expected, found = (
+            like.new_empty(len(sums), dtype=torch.int64) for like in (self.anchor, parameters[0])
+        )
+        for index, (chunk, outs) in enumerate(zip(self.bucket.chunks, sums, strict=True)):
             stored = self.rows[row, chunk.span]
             weights = torch.add(self.anchor[chunk.span], stored, out=scratch[: len(stored)])
-            expected.append(bits_of(weights).sum())
-            found.append(bits_of(chunk.read(parameters)).sum())
+            expected[index] = bits_of(weights).sum()
+            found[index] = bits_of(chunk.read(parameters)).sum()
             gradient, jump = map(self._for_products, (chunk.read(gradients), stored))
             factors = [(gradient, gradient), (jump, jump), (gradient, jump)]
             if with_weights:
                 factors.append((self._for_products(weights), jump))
             for (left, right), out in zip(factors, outs[1:], strict=False):
                 torch.dot(left, right, out=out)
-        sums[:, 0] = torch.stack(found).to(self.bucket.device) != torch.stack(expected)
+        sums[:, 0] = found.to(self.bucket.device) != expected
         return Landing(*_total(sums).tolist())
 
     def recompute_gram(self, rows: tuple[int, int]) -> None:
