@@ -72,7 +72,10 @@ def joined() -> Iterator[tuple[int, int]]:
         return
     dist.init_process_group("gloo")
     yield dist.get_rank(), dist.get_world_size()
+    # It must outlive its group, which on torch 2.6 would deadlock with gloo's threads on the GIL.
+    backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
     dist.destroy_process_group()
+    del backend
 
 
 def train(model: Poisson, points: Tensor, steps: int, rank: int, ranks: int) -> None:
