@@ -11,6 +11,10 @@ def count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**53
 
 
+def number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
 def magnitude(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < math.inf
 

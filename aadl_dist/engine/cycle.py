@@ -134,9 +134,7 @@ class Cycle:
             run.method.record(step)
         if at_sync or (attempt and run.replicas.train_apart):
             self._attempt(vectors, step)
-        # Replicas that train apart have one average: of the points at which they met.
-        is_shared = at_sync or not run.replicas.are_apart
-        if run.method.shown == "average" and is_shared and self._had_memory:
+        if run.method.shown == "average" and self._is_shared(step) and self._had_memory:
             # A failure that is passed over must skip no collective, so these come first.
             statistics = run.average.read_statistics(
                 step.ranks.mean if run.replicas.are_apart else None
@@ -213,14 +211,18 @@ class Cycle:
             with run.during(Phase.TRIAL):
                 failure = make_move(run.method, self._prepare(step.number), step, run.layout, trial)
         moved, outcome = plan.moves and not failure, failure or plan.outcome
-        is_shared = step.at_sync or not run.replicas.are_apart
-        if is_shared and (plan.restarts_average or (moved and run.method.moves_restart_average)):
+        restarts_average = plan.restarts_average or (moved and run.method.moves_restart_average)
+        if restarts_average and self._is_shared(step):
             run.average.restart()
         run.method.conclude(outcome)
         run.tally.count_attempt(outcome, plan.regime, plan.length)
         if step.at_sync and not step.ranks.alone:
             run.tally.count_sync()
         return moved
+
+    def _is_shared(self, step: Step) -> bool:
+        """Replicas that train apart have one average: of the points at which they met."""
+        return step.at_sync or not self.run.replicas.are_apart
 
     @contextmanager
     def _costing_the_history_at_most(self) -> Iterator[None]:

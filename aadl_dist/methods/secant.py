@@ -1,6 +1,5 @@
 """What the types that extrapolate from a history of strides have in common."""
 
-import math
 from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, NamedTuple
@@ -13,7 +12,7 @@ from aadl_dist.methods.history import Cursor, History
 from aadl_dist.methods.safeguards import Guard
 from aadl_dist.methods.window import Array, Window, jump_to_mean
 from aadl_dist.options import Options
-from aadl_dist.schema import Schema, count, flag, magnitude
+from aadl_dist.schema import Schema, count, flag, magnitude, number
 from aadl_dist.storage.shards import Shard
 from aadl_dist.storage.vectors import Vector, Vectors
 
@@ -43,16 +42,12 @@ class Decision(NamedTuple):
     keeps: int = -1  # if not negative, all but this many residuals are forgotten
 
 
-def _is_finite(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
 class SecantMethod(Method):
     saved_as = "secant"
     schema: ClassVar[Schema] = {
         "cursor": {"newest": count, "residuals": count, "after_jump": flag},
         "guard": {field.name: magnitude for field in fields(Guard)}
-        | {"loss": _is_finite, "fault": range(len(safeguards.FAULTS)).__contains__},
+        | {"loss": number, "fault": range(len(safeguards.FAULTS)).__contains__},
     }
     least_residuals: ClassVar[int] = 3
     has_gate: ClassVar[bool] = False

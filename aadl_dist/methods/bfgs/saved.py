@@ -1,22 +1,17 @@
 """The numbers of "quasi_newton" in a checkpoint."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from aadl_dist.methods.bfgs.pairs import Pairs
 from aadl_dist.methods.bfgs.search import PHASES, Search
-from aadl_dist.schema import Schema, count, flag, magnitude
-
-
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
+from aadl_dist.schema import Schema, count, flag, magnitude, number
 
 
 def _factor(value: Any) -> bool:
     """Float32 vectors are multiplied by it, which raises if it overflows."""
-    return _number(value) and abs(value) < 1e30
+    return number(value) and abs(value) < 1e30
 
 
 def _length(value: Any) -> bool:
@@ -24,7 +19,7 @@ def _length(value: Any) -> bool:
 
 
 def _positive(value: Any) -> bool:
-    return _number(value) and value > 0
+    return number(value) and value > 0
 
 
 def _list_of(rule: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -36,13 +31,13 @@ SCHEMA: Schema = {
         "phase": PHASES.__contains__,
         "pairs": {
             "rows": _list_of(count),
-            "columns": _list_of(_list_of(_number)),
+            "columns": _list_of(_list_of(number)),
             "changes": _list_of(_positive),
             "stiffnesses": _list_of(magnitude),
             "lead": _list_of(_factor),
         },
         "is_whole": flag,
-        "loss": lambda value: value is None or _number(value),
+        "loss": lambda value: value is None or number(value),
         **dict.fromkeys(("points", "refusals", "mismatches", "negligible"), count),
         **dict.fromkeys(("pace", "reach", "proposed"), _length),
         "steepest": magnitude,
