@@ -15,6 +15,7 @@ from aadl_dist.api import (
 )
 from aadl_dist.report import Stats
 
+__version__ = "0.2.0"
 __all__ = [
     "Stats",
     "accelerate",

@@ -39,19 +39,21 @@ def accelerate(
     save_history: bool = True,
     outer_lr: float | None = None,
     outer_momentum: float | None = None,
+    tolerance: float | None = None,
+    dense_limit: int | None = None,
 ) -> OptimizerT:
     """Add Anderson acceleration to `optimizer`, in place, and return it.
 
-    Every few steps the weights are stored. Where the stored iterates follow a smooth path, `step`
-    ends with a jump along it. Numerical trouble skips a jump and is counted in `stats`. If a
-    process group exists, every rank must call this with the same options, and step together.
+    Numerical trouble skips a jump and is counted in `stats`. If a process group exists, every rank
+    must call this with the same options, and step together.
 
     Args:
         optimizer: Any optimizer but LBFGS, sharded or not.
         acceleration_type: "auto" jumps only where that is likely to pay. "anderson" and
             "anderson_normal_equation" always take the textbook step, by QR or by the Gram matrix.
-            "quasi_newton" takes every step itself, on a deterministic loss. "outer_nesterov" takes
-            an outer step at each sync. "identity" never jumps, and keeps only the average.
+            "preconditioned" gives each step a better direction, on mini-batches. "quasi_newton"
+            takes every step itself, on a deterministic loss. "outer_nesterov" takes an outer step
+            at each sync. "identity" never jumps, and keeps only the average.
         relaxation: The textbook step's β. Under "auto" it scales the jump. At most 100.
         wait_iterations: No jump until more steps than this have been taken.
         history_depth: Iterates kept, at most 500. Each takes two copies of the local shard.
@@ -74,7 +76,11 @@ def accelerate(
         history_dtype: The dtype of stored differences. None: float32 or wider.
         save_history: False keeps the history out of `state_dict`; it then restarts on resume.
         outer_lr: The rate of "outer_nesterov". None: 0.7 under local SGD, and otherwise 0.6.
-        outer_momentum: Its momentum. None: 0.9 under local SGD, and otherwise 0.5.
+        outer_momentum: Its momentum. None: 0.9 under local SGD, after a warm-up, and else 0.5.
+        tolerance: "quasi_newton" has converged when no move of more than this share of an entry's
+            size plus its group's rate helps. None: the weights' rounding.
+        dense_limit: "quasi_newton" keeps a whole inverse Hessian, of 4 n² bytes on each rank's
+            host, for up to this many weights. None: 1500.
 
     Raises:
         TypeError, ValueError: An option is bad, or the optimizer is unsupported or already
@@ -99,9 +105,14 @@ def distributed_accelerate(optimizer: OptimizerT, **options: Any) -> OptimizerT:
 
 
 def remove_acceleration(optimizer: OptimizerT) -> OptimizerT:
-    """Free the history and return the plain optimizer. One that is plain already is left alone."""
+    """Free the history and return the plain optimizer. One that is plain already is left alone.
+
+    Under "quasi_newton" the weights become the last accepted point. With ZeRO, OSS or DeepSpeed,
+    every rank must then call it.
+    """
     inner, _ = attach.unwrap(optimizer)
     if (attachment := attach.attachment_of(inner)) is not None:
+        attachment.run.finish()
         attachment.remove(inner)
         attach.refresh_cached_step(optimizer)
     return optimizer
@@ -122,7 +133,7 @@ def stats(optimizer: Optimizer) -> Stats:
 
 
 def averaged_weights(optimizer: Optimizer) -> AbstractContextManager[None]:
-    """A block in which the model holds the running average of its stored iterates.
+    """A block in which the model holds the running average of its weights, up to the last step.
 
     Leaving it restores the weights bitwise, also on an exception, and stepping inside it is an
     error. Under ZeRO, OSS and DeepSpeed, every rank must enter it. A checkpoint saved inside it
@@ -140,17 +151,22 @@ def check_replicas(optimizer: Optimizer) -> None:
     transfer.check(_attachment(optimizer).run)
 
 
-def sync_replicas(optimizer: Optimizer) -> None:
+def sync_replicas(optimizer: Optimizer, *, mean: bool = False) -> None:
     """Copy parameters, optimizer state, buffers and history from each first replica to the rest.
 
     Every rank must call it.
 
+    Args:
+        mean: Under local SGD, take the replicas' mean of the parameters and of the running
+            statistics, as a sync would. That is how a run ends between two syncs.
+
     Raises:
+        ValueError: `mean` is asked for, but the ranks do not train apart.
         RuntimeError: The ranks did not begin equal, so they may hold distinct parts. Nothing is
             copied.
     """
     attachment = _attachment(optimizer)
-    transfer.sync(attachment.run, attachment.ledger)
+    transfer.sync(attachment.run, attachment.ledger, mean)
 
 
 def _attachment(optimizer: Optimizer) -> attach.Attachment:

@@ -1,6 +1,7 @@
 """Taking over an optimizer's `step`, checkpoints and copies, and giving them back."""
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -16,11 +17,14 @@ from aadl_dist.checkpoint.saving import save_everything
 from aadl_dist.distributed.layouts import layout_of
 from aadl_dist.distributed.layouts.base import Update
 from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
-from aadl_dist.engine.cycle import Closure, Cycle
 from aadl_dist.engine.run import Phase, Run
+from aadl_dist.engine.step import Closure, begin_step
+from aadl_dist.methods import method_for
+from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
 
 ATTRIBUTE = "_aadl_dist"
+LEDGER_PERIOD = 10  # steps between looks at which parameters the optimizer keeps no state for
 FRAMEWORKS = ("accelerate", "deepspeed", "lightning", "lightning_fabric", "pytorch_lightning")
 PYRO_ADVICE = (
     ". Pyro's wrapper makes one optimizer per parameter. Turn the ELBO into a module with "
@@ -34,9 +38,8 @@ class Attachment:
 
     def __init__(self, optimizer: Optimizer, options: Options, wrappers: list[Any]) -> None:
         layout = under_deepspeed(layout_of(optimizer, options.model), [*wrappers, options.model])
-        self.ledger = Ledger()
-        self.run = Run(layout, options)
-        self._cycle = Cycle(self.run, self.ledger.expire_exports)
+        self.ledger, self._calls = Ledger(), itertools.count()
+        self.run = Run(layout, method_for(options))
         self._hooks = Hooks(self.run, self.ledger)
         self._first_parameters: object = None  # the first group's list, which DeepSpeed replaces
         self._earlier_step = vars(optimizer).get("step")
@@ -63,21 +66,17 @@ class Attachment:
             run.notice_deepspeed()
         if run.layout.loads_past_hooks:
             self._hooks.take_over()
-        update = run.layout.begin_step(lambda: self._cycle.begin(closure))
-        if update is not None and closure is None:
+        update = run.layout.begin_step(lambda: begin_step(run, closure))
+        if update is not None and (closure is None or not run.method.reads_gradients):
             update.before(None)
         return update
 
     @torch.compiler.disable
-    def end_step(self, update: Update | None, result: Any) -> None:
-        run = self.run
-        if update is None or not run.schedule.steps or run.schedule.next_step_stores:
-            self.ledger.note_stepped(run.layout.local_optimizer)
-        try:
-            if update is not None:
-                update.after(result)
-        finally:
-            run.writes.after_step()
+    def end_step(self, update: Update | None) -> None:
+        if next(self._calls) % LEDGER_PERIOD == 0 or update is None:
+            self.ledger.note_stepped(self.run.layout.local_optimizer)
+        if update is not None:
+            update.after()
 
 
 def unwrap(optimizer: Any) -> tuple[Optimizer, list[Any]]:
@@ -124,14 +123,14 @@ def _make_step(
         closure = kwargs.get("closure", args[0] if args else None)
         closure = closure if callable(closure) else None
         update = attached.begin_step(closure)
-        if update is not None and closure is not None:
-            watched = _then_before(closure, update)
+        if update is not None and closure is not None and attached.run.method.reads_gradients:
+            watched = _then_before(closure, update, attached.run)
             if "closure" in kwargs:
                 kwargs["closure"] = watched
             else:
                 args = (watched, *args[1:])
         result = plain(*args, **kwargs)
-        attached.end_step(update, result)
+        attached.end_step(update)
         return result
 
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -151,12 +150,19 @@ def _make_step(
     return step
 
 
-def _then_before(closure: Callable[..., Any], update: Update) -> Callable[..., Any]:
+def _then_before(closure: Callable[..., Any], update: Update, run: Run) -> Callable[..., Any]:
     """The gradients are ready once the optimizer has called the closure for the first time."""
     pending = [update]
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs)
+        try:
+            loss = closure(*args, **kwargs)
+        except Exception as error:
+            if not (pending and run.method.survives(error)):
+                raise
+            loss = torch.tensor(torch.nan)
+            for parameter in parameters_of(run.layout.global_optimizer):
+                parameter.grad = None
         if pending:
             _show_gradients(pending.pop(), loss)
         return loss
@@ -187,7 +193,7 @@ def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
                 f"an accelerated optimizer with {obstacle} cannot be copied or pickled: "
                 "save its state_dict(), or call remove_acceleration() first"
             )
-    ours = (ATTRIBUTE, "step", "__reduce_ex__")
+    ours = (ATTRIBUTE, "step", "__reduce_ex__", "state_dict", "load_state_dict")
     state = {key: value for key, value in optimizer.__getstate__().items() if key not in ours}
     saved = save_everything(attached.run, attached.ledger)
     return revive, (type(optimizer),), (state, options.as_dict(), saved)

@@ -31,7 +31,8 @@ def memory_of(momentum: float) -> int:
 
 
 def has_zero_rate(group: dict[str, Any], read_device: bool = False) -> bool:
-    rate = group.get("lr")
+    if type(rate := group.get("lr")) is float:
+        return rate == 0
     # Reading a rate that lives on a GPU would stall every step, so only moves do.
     is_readable = read_device or not isinstance(rate, Tensor) or rate.device.type == "cpu"
     return is_readable and bool(rate == 0)
@@ -44,3 +45,7 @@ def is_dummy_step(optimizer: Optimizer) -> bool:
     gradients = [p.grad for p in parameters_of(optimizer) if p.requires_grad]
     local = (g.to_local() if isinstance(g, DTensor) else g for g in gradients)
     return bool(gradients) and all(g is not None and not g.any() for g in local)
+
+
+def is_from_torch(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.partition(".")[0] == "torch"

@@ -10,7 +10,13 @@ import torch
 import torch.distributed as dist
 
 HISTORY_DTYPES = (torch.bfloat16, torch.float32, torch.float64)
-LIMITS = {"history_depth": 500, "relaxation": 100, "outer_lr": 100}
+LIMITS = {
+    "history_depth": 500,
+    "relaxation": 100,
+    "outer_lr": 100,
+    "tolerance": 1,
+    "dense_limit": 16_000,
+}
 
 
 @dataclass(frozen=True)
@@ -37,14 +43,17 @@ class Options:
     save_history: bool
     outer_lr: float | None = None
     outer_momentum: float | None = None
+    tolerance: float | None = None
+    dense_limit: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.acceleration_type, str):
             self._normalise("acceleration_type", self.acceleration_type.lower())
         self._check_real("relaxation", allow_zero=False)
         self._check_real("reg_acc", allow_zero=True)
-        if self.outer_lr is not None:
-            self._check_real("outer_lr", allow_zero=False)
+        for name in ("outer_lr", "tolerance"):
+            if getattr(self, name) is not None:
+                self._check_real(name, allow_zero=False)
         if self.outer_momentum is not None:
             self._check_real("outer_momentum", allow_zero=True)
             if self.outer_momentum >= 1:
@@ -54,6 +63,7 @@ class Options:
         self._check_integer("store_each_nth", 1, optional=True)
         self._check_integer("frequency", 1, optional=True)
         self._check_integer("sync_frequency", 1)
+        self._check_integer("dense_limit", 0, optional=True)
         self._check_flag("average")
         self._check_flag("save_history")
         self._check_flag("distributed", optional=True)

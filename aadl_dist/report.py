@@ -11,13 +11,16 @@ SKIP_CAUSES = {
     "non_finite": "NaN or infinity",
     "rejected": "the trial's loss did not fall",
     "no_loss": "the trial returned no loss",
-    "no_memory": "a rank ran out of memory while recording",
+    "no_memory": "a rank ran out of memory, under an earlier release",
     "refused": "the next step showed that the loss had not fallen",
     "turning": "the weights were circling, as in a game",
     "taken_back": "the next step's gradient or loss condemned the jump",
     "runaway": "paused after jumps were taken back",
     "erased": "paused after jumps were overwritten",
     "manifold": "every parameter lies on a manifold",
+    "no_gradient": "the gradient was that of no loss",
+    "no_matrix": "no weight has two dimensions",
+    "no_basis": "an eigendecomposition failed, so the last one stayed",
 }
 
 REGIMES = {
@@ -29,14 +32,15 @@ REGIMES = {
     "runaway": "Jumps raised the loss, so they were taken back and are made more rarely.",
     "erased": "Something overwrites the weights after a jump, such as master weights.",
     "manifold": "Every parameter lies on a manifold, which a jump would leave.",
-    "stalled": "The weights have stopped moving, so there is nothing to accelerate.",
-    "diverged": "The weights hold NaN or infinity.",
-    "warming up": "The optimizer takes the first steps.",
+    "stalled": "The weights have stopped moving.",
+    "diverged": "The weights, the gradient or the loss hold NaN or infinity.",
+    "warming up": "The optimizer takes its wait_iterations.",
     "descending": "Each step is a quasi-Newton move. The optimizer's rate no longer applies.",
-    "converged": "The moves have shrunk to rounding, so the weights rest until the loss changes.",
-    "handed over": "The loss is noisy, so the optimizer runs alone.",
-    "outer steps": "Each sync takes an outer step with Nesterov momentum.",
-    "off": "acceleration_type='identity' makes no jumps.",
+    "converged": "No move beyond the tolerance helps, so the weights rest until the loss changes.",
+    "handed over": "The gradient is noisy, or that of no loss, so the optimizer runs alone.",
+    "preconditioning": "Each of the optimizer's steps takes a whitened direction.",
+    "outer steps": "Each sync takes an outer step.",
+    "off": "No jumps are made: only the average is kept.",
 }
 
 
@@ -56,10 +60,14 @@ class Stats:
     last_jump_step: int = 0
     last_jump_length: float = 0.0
     advice: str = ""
+    # Under "quasi_newton", at the last accepted point. The loss needs a closure.
+    loss: float | None = None
+    gradient_norm: float | None = None
 
     def as_metrics(self) -> dict[str, float]:
         """Flat numbers for any logger. The keys are the same at every step."""
-        numbers = {name: n for name, n in vars(self).items() if isinstance(n, int | float)}
+        fields = (item for item in vars(self).items() if item[0] not in ("loss", "gradient_norm"))
+        numbers = {name: n for name, n in fields if isinstance(n, int | float)}
         return numbers | {f"skipped_{cause}": n for cause, n in self.skipped.items()}
 
     def __str__(self) -> str:
@@ -68,6 +76,9 @@ class Stats:
             f"aadl_dist: {self.jumps} jumps{averages} in {self.steps} steps (stride {self.stride})",
             f"  regime: {self.regime}. {REGIMES.get(self.regime, '')}",
         ]
+        if self.gradient_norm is not None:
+            loss = "" if self.loss is None else f"loss {self.loss:.6g}, "
+            lines.append(f"  accepted point: {loss}gradient norm {self.gradient_norm:.3g}")
         skips = (
             (cause, n, SKIP_CAUSES.get(cause, cause)) for cause, n in self.skipped.items() if n
         )

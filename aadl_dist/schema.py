@@ -1,42 +1,49 @@
-"""Checking saved numbers before they are believed."""
+"""Checking saved numbers against a dataclass's annotations before they are believed."""
 
+import base64
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-Schema = Mapping[str, "Schema | Callable[[Any], bool]"]
+import numpy as np
 
+# A plain `int` or `float` may not be negative.
+Signed = Annotated[float, "may be negative"]
 
-def count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**53
-
-
-def number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def magnitude(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
+_hints = cache(lambda kind: get_type_hints(kind, include_extras=True))
 
 
-def flag(value: Any) -> bool:
-    return isinstance(value, bool)
+def array_as_text(array: np.ndarray) -> str:
+    """For `json.dumps`, as its `default`."""
+    return base64.b64encode(array.astype("<f8").tobytes()).decode()
 
 
-def text(value: Any) -> bool:
-    return isinstance(value, str)
+def conform(kind: Any, saved: Any, name: str = "the state") -> Any:
+    """`saved`, which came from JSON, as a `kind`. A field that it lacks keeps its default.
 
-
-def conform(saved: Any, schema: Schema, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema's keys, from `saved` or else from `defaults`. Raises ValueError at a bad one."""
-    if not isinstance(saved, dict):
-        raise ValueError(f"{saved!r} stands for {', '.join(schema)}")
-    checked = {}
-    for key, rule in schema.items():
-        value = saved.get(key, defaults.get(key))
-        if isinstance(rule, Mapping):
-            value = conform(value, rule, defaults.get(key, {}))
-        elif not rule(value):
-            raise ValueError(f"{key} is {value!r}")
-        checked[key] = value
-    return checked
+    Raises:
+        ValueError: Naming the first value that does not fit.
+    """
+    origin, arguments = get_origin(kind), get_args(kind)
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(saved, dict):
+        return kind(**{k: conform(t, saved[k], k) for k, t in _hints(kind).items() if k in saved})
+    if origin in (Union, UnionType):
+        return None if saved is None else conform(arguments[0], saved, name)
+    if origin is list and isinstance(saved, list):
+        return [conform(arguments[0], item, name) for item in saved]
+    if origin is dict and isinstance(saved, dict):
+        return {key: conform(arguments[1], item, name) for key, item in saved.items()}
+    if kind is np.ndarray and isinstance(saved, str):
+        return np.frombuffer(bytearray(base64.b64decode(saved)), "<f8")
+    if kind in (float, Signed):
+        fits = type(saved) in (int, float) and math.isfinite(saved)
+        fits = fits and (kind == Signed or saved >= 0)
+    elif kind is int:
+        fits = type(saved) is int and 0 <= saved < 2**53
+    else:
+        fits = saved in arguments if origin is Literal else type(saved) is kind
+    if not fits:
+        raise ValueError(f"{name} is {saved!r}")
+    return saved

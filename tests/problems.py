@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from aadl_dist import accelerate, stats
-from aadl_dist.methods import METHODS
 
 # They divide evenly among 1, 2, 3, 4, 5 and 8 ranks.
 SAMPLES = 120
@@ -45,7 +44,7 @@ class Run:
         if options.pop("with_model", False):
             options["model"] = self.model
         if not plain:
-            stride = METHODS.get(options.get("acceleration_type"), METHODS["auto"]).stride or 2
+            stride = None if options.get("acceleration_type") == "quasi_newton" else 2
             accelerate(self.optimizer, **{"store_each_nth": stride, **options})
 
     def loss(self):

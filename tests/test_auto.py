@@ -7,10 +7,10 @@ from scipy import linalg
 from test_textbook import descend
 
 from aadl_dist import accelerate, stats
-from aadl_dist.methods import look, safeguards, turning
-from aadl_dist.methods.safeguards import Guard
-from aadl_dist.methods.window import Window
-from aadl_dist.storage.ring import Landing, Slopes
+from aadl_dist.methods.anderson import guard, turning
+from aadl_dist.methods.anderson.guard import Guard, Jump
+from aadl_dist.methods.anderson.ring import Landing, Slopes
+from aadl_dist.methods.anderson.window import Window
 
 norm = np.linalg.norm
 
@@ -41,13 +41,12 @@ def fenced(jump, weights):
 
 
 def dense_auto(x, gradient, stride, strides):
-    """Gradient descent at rate 1, where nothing turns and no jump is taken back."""
+    """In NumPy alone: gradient descent at rate 1, where nothing turns and no jump is taken back."""
     starts, ends, radius, last = [], [], 2.0, None
     for _ in range(strides):
         starts.append(x)
         for _ in range(stride):
-            slope = gradient(x)
-            x = x - slope
+            x = x - gradient(x)
         ends.append(x)
         window = np.array(starts[1:][-5:]), np.array(ends[1:][-5:])
         residuals = window[1] - window[0]
@@ -55,8 +54,6 @@ def dense_auto(x, gradient, stride, strides):
             jump, length, before = last
             if cosine(jump, residuals[-1]) < -0.7 or norm(residuals[-1]) > 2 * before:
                 radius = min(radius, length) / 2
-            elif slope @ jump > 0:
-                radius /= 2
             elif length > radius / 2:
                 radius *= 1.5
         gate, last = 0.3 if last else 0.6, None
@@ -109,8 +106,8 @@ def circle(angle):
 
 
 def test_the_gate_ignores_neighbours():
-    assert safeguards.coherence(window_of([[1, 0], [0, 1], [0, 1]])) == 0
-    assert safeguards.coherence(window_of([[1, 0], [0, 1], [3, 4]])) == pytest.approx(0.6)
+    assert window_of([[1, 0], [0, 1], [0, 1]]).coherence == 0
+    assert window_of([[1, 0], [0, 1], [3, 4]]).coherence == pytest.approx(0.6)
 
 
 @pytest.mark.parametrize(
@@ -124,23 +121,23 @@ def test_the_gate_ignores_neighbours():
     ],
 )
 def test_the_radius_follows_the_stride_after_a_jump(after, overshot, length, radius):
-    guard = Guard(radius=4, jump_length=length, jump_residual=1, jump_number=7)
-    guard.judge_last_jump(window_of([[1, 0], after], [[length, 0]]), 8, overshot)
-    assert (guard.radius, guard.jump_length) == (radius, 0)
+    state = Guard(radius=4, jump=Jump(length, residual=1, number=7))
+    state.judge_last_jump(window_of([[1, 0], after], [[length, 0]]), Slopes(move=overshot), None, 8)
+    assert (state.radius, state.jump) == (radius, None)
 
 
 def test_uphill_needs_the_loss_and_its_penalty_to_agree():
-    assert safeguards.is_uphill(1, -0.5)
-    assert not safeguards.is_uphill(1, -2)
-    assert not safeguards.is_uphill(-1, 2)
+    assert guard.is_uphill(1, -0.5)
+    assert not guard.is_uphill(1, -2)
+    assert not guard.is_uphill(-1, 2)
 
 
 def test_curl_tells_circles_from_descent():
     decay = np.array([0.9, 0.6, 0.99]) ** np.arange(4)[:, None]
-    assert turning.measure(window_of(decay))[0] == pytest.approx(0, abs=1e-9)
-    assert turning.measure(window_of(circle(0.05))) == pytest.approx((2, 0.05), rel=0.01)
+    assert turning.measure(window_of(decay), 1)[0] == pytest.approx(0, abs=1e-9)
+    assert turning.measure(window_of(circle(0.05)), 1) == pytest.approx((2, 0.05), rel=0.01)
     for phase in np.linspace(0.1, 3, 7):
-        assert turning.measure(window_of(np.cos(phase + 0.05 * np.arange(4))))[0] > 0.9
+        assert turning.measure(window_of(np.cos(phase + 0.05 * np.arange(4))), 1)[0] > 0.9
 
 
 def test_a_jump_on_a_circle_is_short_and_leads_inwards():
@@ -154,29 +151,16 @@ def test_a_jump_on_a_circle_is_short_and_leads_inwards():
 
 
 def test_each_strike_doubles_the_pause():
-    guard, pauses = Guard(), []
+    state, pauses = Guard(), []
     for _ in range(5):
-        guard.strike("runaway", 100)
-        pauses.append(guard.paused_until - 100)
+        state.strike("runaway", 100)
+        pauses.append(state.paused_until - 100)
     assert pauses == [1, 2, 4, 8, 16]
 
 
-@pytest.mark.parametrize(
-    ("lengths", "jumps", "kept"),
-    [
-        ([1, 1, 5], None, None),
-        ([1, 1, 50], None, 0),
-        ([1, 50, 3, 2], None, 2),
-        ([1, -50], [60], None),
-    ],
-)
-def test_a_foreign_stride_cuts_the_history(lengths, jumps, kept):
-    assert safeguards.residuals_since_edit(window_of(lengths, jumps)) == kept
-
-
 def test_an_erased_jump_is_told_from_a_kept_one():
-    assert safeguards.was_erased(window_of([1, 0.9, 0.81 - 2], [0, 2]))
-    assert not safeguards.was_erased(window_of([1, 0.9, 0.6], [0, 2]))
+    assert guard.was_erased(window_of([1, 0.9, 0.81 - 2], [0, 2]))
+    assert not guard.was_erased(window_of([1, 0.9, 0.6], [0, 2]))
 
 
 @pytest.mark.parametrize(
@@ -191,9 +175,8 @@ def test_an_erased_jump_is_told_from_a_kept_one():
         ({"slope": 1.1, "penalty": -1}, None, False),
         ({"squared_gradient": 1e6, "slope": -1}, None, True),
         ({"squared_gradient": np.nan}, None, True),
-        ({"slope": 1.1, "edited": 1}, 2.5, False),
     ],
 )
 def test_only_clear_evidence_condemns_a_jump(changes, loss, condemned):
     landing = Landing(squared_gradient=2, squared_jump=1)._replace(**changes)
-    assert look.condemns(landing, loss, Guard(gradient=1, has_loss=1, loss=1)) == condemned
+    assert Guard(gradient=1, loss=1).condemns(landing, loss) == condemned

@@ -24,7 +24,7 @@ def test_identity_keeps_one_copy():
     assert run.stats.history_bytes == run.weights.nbytes
     with averaged_weights(run.optimizer):
         keys = set(run.save()["optimizer"]["state"][0])
-    assert keys == {"momentum_buffer", "aadl_dist_average", "aadl_dist_marks"}
+    assert keys == {"momentum_buffer", "aadl_dist_average", "aadl_dist_marks", "aadl_dist_shown"}
 
 
 def test_only_statistics_are_averaged_and_they_go_by_name():
@@ -192,14 +192,14 @@ def test_weights_loaded_past_the_version_counter_are_noticed_too():
     assert_same(averaged(run.train(3)), run.weights)
 
 
-def test_a_cache_filled_in_place_goes_back_with_its_counter():
-    run = averaging().train(9)
-    layer = run.model[0]
-    layer.register_buffer("table", torch.zeros(4))
-    layer.filled = 0
-    with averaged_weights(run.optimizer):
-        layer.table[:2], layer.filled = 1, 2
-    assert (layer.table.sum(), layer.filled) == (0, 0)
+@pytest.mark.parametrize("kind", ["auto", "outer_nesterov", "quasi_newton"])
+def test_one_layer_that_is_initialised_anew_is_kept_and_not_extrapolated(kind):
+    run = Run(acceleration_type=kind).train(41)
+    restarts = run.stats.skipped["short_history"]
+    run.model[2].weight.data.normal_()
+    expected = Run(plain=True).load(run.save()).train(kind != "quasi_newton").weights
+    assert_same(run.train(1).weights, expected)
+    assert run.stats.skipped["short_history"] == restarts + 1 or kind == "quasi_newton"
 
 
 def test_buffers_resume_exactly_from_two_blocks_with_a_training_pass_inside():

@@ -68,7 +68,7 @@ def test_pure_noise_leaves_the_plain_run():
     weight, optimizer = on_noise(acceleration_type="auto")
     assert_same(weight, on_noise()[0])
     assert stats(optimizer).skipped["noisy"] == 57
-    assert "averaged_weights" in str(stats(optimizer))
+    assert "preconditioned" in str(stats(optimizer))
 
 
 @pytest.mark.parametrize(("rate", "momentum"), [(0.02, 0.9), (0.002, 0.99)])
@@ -127,6 +127,20 @@ def test_the_optimizers_own_objective_is_not_taken_for_uphill(settings):
         run.loss = lambda: -Run.loss(run)
     assert run.train(60).stats.jumps > 20
     assert run.stats.skipped["uphill"] == 0
+
+
+@pytest.mark.parametrize("frozen_at", [55, 60])
+def test_entries_frozen_by_zeroing_their_gradient_never_jump(frozen_at):
+    run = Run(optimizer=lambda p: torch.optim.SGD(p, 0.003), store_each_nth=None).train(
+        frozen_at - 1
+    )
+    kept, jumps = run.model[0].weight[:3].clone(), run.stats.jumps
+    for _ in range(60):
+        run.closure()
+        run.model[0].weight.grad[:3] = 0
+        run.optimizer.step()
+    assert_same(run.model[0].weight[:3], kept)
+    assert run.stats.jumps > jumps + 3
 
 
 def test_the_stride_follows_growing_momentum_and_restarts_the_history():

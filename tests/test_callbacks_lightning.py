@@ -100,11 +100,13 @@ def zero(parameters):
     return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, lr=0.002, betas=(0.5, 0.999))
 
 
-@pytest.mark.parametrize(("ranks", "optimizer", "kind"), [(1, adam, "identity"), (2, zero, "auto")])
+@pytest.mark.parametrize(
+    ("ranks", "optimizer", "kind"), [(1, adam, "identity"), (2, zero, "preconditioned")]
+)
 def test_all_that_a_user_sees_is_averaged_and_resumes_exactly(ranks, optimizer, kind, tmp_path):
     def job():
         _, averaged, expected = bare_loop(13, optimizer, acceleration_type=kind)
-        callback, module = partial(ours, acceleration_type=kind), partial(Module, optimizer)
+        callback, module = partial(ours, kind), partial(Module, optimizer)
         best = ModelCheckpoint(tmp_path, "best", monitor="score", save_weights_only=True)
         timed = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
         stopping = EarlyStopping("score", patience=1)
@@ -133,7 +135,7 @@ def test_all_that_a_user_sees_is_averaged_and_resumes_exactly(ranks, optimizer, 
             assert_saved(tmp_path / "again.ckpt", averaged[9])
         return expected.jumps
 
-    assert (min(launch(ranks, job)) > 0) == (kind == "auto")
+    assert (min(launch(ranks, job)) > 0) == (kind != "identity")
 
 
 def test_the_switch_logging_and_what_follows_a_fit(tmp_path):
@@ -146,6 +148,8 @@ def test_the_switch_logging_and_what_follows_a_fit(tmp_path):
         assert_saved(tmp_path / "raw.ckpt", raw[13])
         assert_holds(trainer, raw[13])
         assert trainer.callback_metrics["aadl_dist/jumps"] == expected.jumps > 0
+        skips = {name for name in trainer.callback_metrics if "skipped" in name}
+        assert skips == {f"aadl_dist/skipped_{cause}" for cause, n in expected.skipped.items() if n}
         assert "aadl_dist/last_jump_length" in next(tmp_path.rglob("metrics.csv")).read_text()
 
         early = Module(lambda parameters: accelerate(adam(parameters), store_each_nth=2))

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer with our callback, against a bare loop. Each step sees the same batch."""
 
+import gc
 import os
 from functools import partial
 
@@ -39,6 +40,9 @@ class Witness(TrainerCallback):
     def on_evaluate(self, args, state, control, model, metrics, **_):
         self.evaluated[state.global_step] = state_of(model)
         metrics["eval_score"] = abs(state.global_step - 9)  # best at step 9
+
+    def on_init_end(self, *_, **__):
+        gc.freeze()  # as some training scripts do
 
     def on_step_end(self, args, state, control, model, **_):
         self.raw = state_of(model)
@@ -101,7 +105,7 @@ BEST = {
 def test_all_that_a_user_sees_is_averaged_and_resumes_exactly(ranks, kind, tmp_path):
     def job():
         raw, averaged, expected = bare_loop(13, adamw, acceleration_type=kind)
-        callback = partial(ours, acceleration_type=kind)
+        callback = partial(ours, kind)
         first = train(tmp_path, callback(), EarlyStoppingCallback(1), **BEST)
         for step in (3, 6, 9, 12):
             assert_state(first.witness.evaluated[step], averaged[step])

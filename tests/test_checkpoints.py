@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from aadl_dist import accelerate, averaged_weights
+from aadl_dist import accelerate, averaged_weights, remove_acceleration
 from aadl_dist.storage.vectors import Vectors
 
 
@@ -87,14 +87,14 @@ def entry(saved):
 
 DAMAGE = {
     "history_depth 9": lambda saved: edit_header(saved, history_depth=9),
-    "format version 3": lambda saved: edit_header(saved, version=3, schedule="anything"),
+    "format version 4": lambda saved: edit_header(saved, version=4, schedule="anything"),
     "header is damaged": lambda saved: edit_header(saved, cursor=None),
     "damaged .*radius": lambda saved: edit_header(saved, radius=None),
     "damaged .*fault": lambda saved: edit_header(saved, fault=7),
     "damaged .*stored_at": lambda saved: edit_header(saved, stored_at="soon"),
     "damaged .*residuals": lambda saved: edit_header(saved, residuals=99),
     "damaged .*cannot be": lambda saved: edit_header(saved, stored_at=10**6),
-    "damaged .*Zip": lambda saved: edit_header(saved, buffers="UEsDBA=="),
+    "damaged .*Zip": lambda saved: edit_header(saved, statistics="UEsDBA=="),
     "lacks aadl_dist_row3": lambda saved: entry(saved).pop("aadl_dist_row3"),
     "has shape": lambda saved: entry(saved).update(aadl_dist_anchor=torch.zeros(2)),
     "does not belong": lambda saved: saved["model"]["0.bias"].add_(1e-9),
@@ -244,6 +244,44 @@ def test_resume_is_exact_when_a_hook_clears_the_gradients():
     assert_same(resumed.train(9).weights, unbroken.train(9).weights)
 
 
+class WithoutHooks(torch.optim.Adam):
+    """As in bitsandbytes."""
+
+    def state_dict(self):
+        parameters = self.param_groups[0]["params"]
+        state = {i: self.state[p] for i, p in enumerate(parameters) if p in self.state}
+        return {"state": state, "param_groups": [{"params": list(range(len(parameters)))}]}
+
+    def load_state_dict(self, saved):
+        for index, entry in saved["state"].items():
+            self.state[self.param_groups[0]["params"][index]] = dict(entry)
+
+
+class Delegating(torch.optim.Adam):
+    def state_dict(self):
+        return super().state_dict()
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+
+
+@pytest.mark.parametrize("cls", [WithoutHooks, Delegating])
+def test_resume_is_exact_with_an_optimizers_own_state_dict_methods(cls):
+    unbroken, resumed = (Run(optimizer=lambda p: cls(p, 0.002, (0.5, 0.999))) for _ in range(2))
+    resumed.load(unbroken.train(15).save())
+    assert_same(resumed.train(15).weights, unbroken.train(15).weights)
+    assert resumed.stats == unbroken.stats and resumed.stats.jumps
+    assert "aadl" not in str(remove_acceleration(resumed.optimizer).state_dict())
+
+
+@pytest.mark.parametrize("kind", ["auto", "preconditioned", "quasi_newton"])
+def test_resume_is_exact_when_the_loop_freezes_a_layer_after_the_load(kind):
+    unbroken, resumed = (Run(optimizer=adam, acceleration_type=kind) for _ in range(2))
+    unbroken.train(12).model[0].requires_grad_(False)
+    resumed.load(unbroken.train(5).save()).model[0].requires_grad_(False)
+    assert_same(resumed.train(12).weights, unbroken.train(12).weights)
+
+
 class Stateless(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.02})
@@ -273,7 +311,7 @@ def test_resume_is_exact_for_a_stateless_optimizer_whose_layers_take_turns():
 @pytest.mark.parametrize("steps_since", [0, 5])
 def test_a_parameter_that_moved_without_state_restarts_the_history(steps_since):
     run = Run(with_idle_parts(), adam).train(10)
-    run.model.unused.detach().add_(1)  # as local SGD's averaging would
+    run.model.unused.detach().add_(1e-3)  # as local SGD's averaging would
     with pytest.warns(RuntimeWarning, match="moved without optimizer state"):
         Run(with_idle_parts(), adam).load(run.train(steps_since).save())
 

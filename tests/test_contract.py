@@ -24,14 +24,38 @@ def assert_goes_on_alike(one, other, steps=20):
         assert_same(shown(one), shown(other))
 
 
-def test_it_lowers_the_loss_sooner_or_keeps_to_the_plain_path(kind):
-    run, plain = Run(acceleration_type=kind).train(60), Run(plain=True).train(60)
-    if run.stats.regime == "off":
-        assert_same(run.weights, plain.weights)
-        assert not torch.equal(flat(shown(run).values()), plain.weights)
+def test_it_needs_fewer_steps_or_keeps_to_the_plain_path(kind):
+    """The outer step's default only aims at a fifth more progress on one process."""
+    run = Run(acceleration_type=kind).train(60)
+    if kind == "identity":
+        assert_same(run.weights, Run(plain=True).train(60).weights)
+        assert not torch.equal(flat(shown(run).values()), run.weights)
     else:
-        assert run.loss() < 0.99 * plain.loss()
+        longer = {"outer_nesterov": 68, "preconditioned": 80}.get(kind, 100)
+        assert run.loss() < Run(plain=True).train(longer).loss()
         assert run.stats.last_jump_step > 40
+
+
+def test_what_is_shown_includes_the_newest_step_and_reading_it_changes_nothing(kind):
+    options = {"acceleration_type": kind} | (
+        {} if kind == "quasi_newton" else {"store_each_nth": 10}
+    )
+    watched, unwatched = (Run(**options).train(12) for _ in range(2))
+    seen = [flat(shown(watched.train(1)).values()) for _ in range(6)]
+    assert len({tuple(weights.tolist()) for weights in seen}) >= (
+        2 if kind == "quasi_newton" else 6
+    )
+    assert_goes_on_alike(watched, unwatched.train(6))
+
+
+def test_a_step_inside_autocast_keeps_full_precision(kind):
+    inside, outside = (Run(network(torch.float32), acceleration_type=kind) for _ in range(2))
+    for _ in range(20):
+        inside.closure()
+        with torch.autocast("cpu" if inside.weights.is_cpu else "cuda"):
+            inside.optimizer.step()
+        outside.train(1)
+    assert_same(inside.weights, outside.weights)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -112,8 +136,12 @@ def test_parameters_that_share_memory_move_as_tied_ones_do(kind):
     def train(tie):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Linear(5, 1)).double()
+        model[2].weight = model[0].weight
+        run = Run(model, plain=True)  # which may move the model to a device
         model[2].weight = tie(model[0].weight)
-        run = Run(model, lambda p: torch.optim.SGD(p, 0.02), acceleration_type=kind)
+        # With foreach, two parameters that share memory would race on a GPU.
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, foreach=False)
+        run = Run(model, optimizer, acceleration_type=kind)
         return run.train(20).model[0].weight
 
     shared = train(lambda weight: nn.Parameter(weight.data))

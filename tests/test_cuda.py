@@ -55,9 +55,9 @@ def on_gpu(model=None, optimizer=adam, dtype=torch.float64, **options):
 class RunOnGpu(Run):
     def __init__(self, model=None, optimizer=sgd, **options):
         model = network() if model is None else model
-        moved = {}  # unlike `model.cuda()`, this keeps what memory parameters share
-        for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = moved.setdefault(tensor.untyped_storage(), tensor.detach().cuda())
+        # Only what is on the host, so that parameters which share memory on the GPU keep doing so.
+        for tensor in (t for t in (*model.parameters(), *model.buffers()) if t.is_cpu):
+            tensor.data = tensor.detach().cuda()
         data = [t.cuda() for t in regression(next(model.parameters()).dtype)]
         super().__init__(model, optimizer, data, **options)
 
@@ -70,7 +70,9 @@ def keeps_the_contract(_):
 def equals_the_cpu_run(_):
     for kind in METHODS:
         expected = Run(optimizer=adam, acceleration_type=kind).train(14)
-        elsewhere = [] if kind == "quasi_newton" else [("cpu", "cuda"), (None, "cpu")]
+        elsewhere = (
+            [] if kind in ("quasi_newton", "preconditioned") else [("cpu", "cuda"), (None, "cpu")]
+        )
         for places in [(None, None), ("cpu", None), *elsewhere]:
             run = on_gpu(acceleration_type=kind, history_device=places[0], compute_device=places[1])
             assert_near(run.train(14).weights.cpu(), expected.weights)
@@ -204,7 +206,7 @@ def test_sync_replicas_puts_nested_state_on_each_ranks_own_gpu(gpus):
 
 
 @pytest.mark.parametrize("layout", ["ddp", "zero", "fsdp2"])
-@pytest.mark.parametrize("kind", ["auto", "outer_nesterov", "quasi_newton"])
+@pytest.mark.parametrize("kind", ["auto", "preconditioned", "outer_nesterov", "quasi_newton"])
 def test_nccl_equals_the_one_process_run(gpus, layout, kind):
     options = {"acceleration_type": kind, "safeguard": "loss" if kind == "auto" else None}
     expected = Run(optimizer=adam, **options).train(17)

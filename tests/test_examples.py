@@ -87,7 +87,7 @@ def test_quasi_newton_fits_the_head_at_a_rate_far_too_low_and_resumes(data):
 def test_outer_nesterov_speeds_up_slow_local_sgd_and_resumes_between_syncs(data):
     flags = (
         "--layout local --acceleration-type outer_nesterov --store-each-nth 2 --epochs 4 "
-        "--eval-every 7 --lr 0.001 --momentum 0 --schedule constant"
+        "--eval-every 7 --lr 0.001 --momentum 0 --schedule constant --outer-momentum 0.9"
     )
     commands = ("--output unbroken --compare", "--max-steps 7", "--resume")
     train(CIFAR, data, *(f"{flags} {command}" for command in commands), ranks=2)

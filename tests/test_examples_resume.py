@@ -96,10 +96,12 @@ def test_other_flags_apply_from_the_first_resumed_step(data, copy, capfd):
     assert "--momentum was 0.9 and is now 0.5" in capfd.readouterr().out
 
 
-def test_a_checkpoint_that_records_less_resumes_alike(data, copy):
-    """As the first release wrote them."""
+def test_a_checkpoint_that_records_less_resumes_as_it_began(data):
+    """As the first release wrote them, whose default was "auto"."""
     recorded = "model layout shard_size optimizer head_only amp subset seed classes batch"
-    old, new = copy(), copy("new")
+    train(CIFAR, data, f"{RUN} --max-steps 2 --acceleration-type auto", ranks=2)
+    old = data.parent / "out"
+    new = shutil.copytree(old, data.parent / "new")
     for path in (old / SAVED).glob("rank-*.pt"):
         state = torch.load(path)
         del state["rank"]
@@ -107,6 +109,11 @@ def test_a_checkpoint_that_records_less_resumes_alike(data, copy):
         torch.save(state | {"schedule": {"last_epoch": 2}}, path)
     train(CIFAR, data, RESUME, f"{RESUME} --output new", ranks=2)
     assert metrics(old) == metrics(new)
+    assert metrics(old)[-1]["jumps"] == 0
+
+
+def test_the_default_type_preconditions_every_step(stopped):
+    assert metrics(stopped / "out")[-1]["jumps"] == 2
 
 
 def test_flags_and_classes_that_cannot_apply_are_refused_by_name(data, copy):

@@ -31,4 +31,5 @@ def test_accelerate_before_or_after_prepare(order, ranks, monkeypatch):
         return run.weights, run.stats.jumps
 
     expected = Run(optimizer=adam).train(16)
-    assert_near(run_on_ranks(ranks, job), [(expected.weights, 5)] * ranks)
+    assert_near(run_on_ranks(ranks, job), [(expected.weights, expected.stats.jumps)] * ranks)
+    assert expected.stats.jumps > 3

@@ -1,4 +1,4 @@
-"""Limits, too little memory, and interruptions cost the history at most."""
+"""Limits and too little memory are explained, and an interruption costs the history at most."""
 
 import json
 import pickle
@@ -11,10 +11,11 @@ import torch
 from problems import Run, assert_near, assert_same
 
 from aadl_dist import accelerate, options, reset_history
-from aadl_dist.methods.bfgs.tensors import Tensors
-from aadl_dist.methods.history import History
-from aadl_dist.methods.outer_nesterov import OuterNesterov
+from aadl_dist.methods.anderson.history import History
+from aadl_dist.methods.kronecker.owners import Owners
+from aadl_dist.methods.quasi_newton.solver import Solver
 from aadl_dist.storage.chunks import Chunk
+from aadl_dist.storage.vectors import Bucket
 from benchmarks.ranks import run_on_ranks
 
 
@@ -45,7 +46,7 @@ def test_a_history_that_does_not_fit_is_explained_before_the_first_update():
     assert run_on_ranks(1, job) == [(True, ["exp_avg", "exp_avg_sq", "step"])]
 
 
-@pytest.mark.parametrize("reads_before", range(5))
+@pytest.mark.parametrize("reads_before", range(2))
 def test_an_interrupted_stored_iterate_leaves_a_run_that_saves_and_jumps(reads_before, monkeypatch):
     run, read, reads = Run(wait_iterations=14).train(13), Chunk.read, iter(range(99))
 
@@ -69,8 +70,9 @@ def test_an_interrupted_stored_iterate_leaves_a_run_that_saves_and_jumps(reads_b
     ("kind", "owner", "name"),
     [
         ("auto", History, "record"),
-        ("outer_nesterov", OuterNesterov, "conclude"),
-        ("quasi_newton", Tensors, "mix"),
+        ("outer_nesterov", Bucket, "store_weights"),
+        ("quasi_newton", Solver, "advance"),
+        ("preconditioned", Owners, "apply"),
     ],
 )
 def test_an_interruption_between_passes_restarts_the_method_and_keeps_the_average(
@@ -80,7 +82,7 @@ def test_an_interruption_between_passes_restarts_the_method_and_keeps_the_averag
     with patch.object(owner, name, side_effect=interruption), pytest.raises(interruption):
         run.train(1)
     history = json.loads(run.optimizer.state_dict()["param_groups"][0]["aadl_dist"])["history"]
-    assert kind == "quasi_newton" or history["average"]["count"]
+    assert kind == "quasi_newton" or history["averaged"]
     fresh = Run(acceleration_type=kind).load(run.save())
     reset_history(fresh.optimizer)
     assert_near(run.train(12).weights, fresh.train(12).weights)

@@ -111,14 +111,18 @@ def test_an_overflow_step_moves_nothing(fused):
     assert run.stats.jumps > 10
 
 
-def test_a_step_inside_autocast_keeps_full_precision():
-    inside, outside = Run(network(torch.float32)), Run(network(torch.float32))
-    for _ in range(20):
-        inside.closure()
-        with torch.autocast("cpu"):
-            inside.optimizer.step()
-    assert_same(inside.weights, outside.train(20).weights)
-    assert inside.stats.jumps
+def test_phases_show_by_name_in_the_profiler():
+    runs = [
+        Run(acceleration_type=kind).train(9) for kind in ("auto", "preconditioned", "quasi_newton")
+    ]
+    with torch.profiler.profile() as profile:
+        for run in runs:
+            run.train(2)
+    names = {
+        e.name.partition("::")[2] for e in profile.events() if e.name.startswith("aadl_dist::")
+    }
+    anderson = {"gradient check", "record", "sync", "solve", "jump", "average"}
+    assert names == anderson | {"precondition", "quasi-Newton"}
 
 
 def variants():

@@ -55,13 +55,28 @@ def test_under_local_sgd_it_is_diloco():
         return weights / 2
 
     def job(rank):
-        run = outer(data=my_data(), local_sgd=True, sync_frequency=3).train(30)
+        run = outer(data=my_data(), local_sgd=True, sync_frequency=3, outer_lr=0.7).train(30)
         assert_near(run.weights, by_hand(Run(data=my_data(), plain=True), 6, 0.7, 0.9, mean))
         if rank:
             reset_history(run.train(1).optimizer)
         return run.train(18 - rank).weights
 
     assert_same(*run_on_ranks(2, job))
+
+
+def test_under_local_sgd_the_default_warms_up_from_plain_averaging_to_diloco():
+    def job(_):
+        run, replica = outer(data=my_data(), local_sgd=True), Run(data=my_data(), plain=True)
+        anchor, velocity = replica.weights, 0
+        for sync in range(12):
+            dist.all_reduce(total := replica.train(2).weights)
+            momentum, change = sync / (sync + 20), anchor - total / 2
+            velocity = momentum * velocity + change
+            anchor = anchor - (1 - momentum / 3) * (change + momentum * velocity)
+            torch.nn.utils.vector_to_parameters(anchor.clone(), replica.model.parameters())
+        assert_near(run.train(24).weights, anchor)
+
+    run_on_ranks(2, job)
 
 
 @pytest.mark.parametrize(

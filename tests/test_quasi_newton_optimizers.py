@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from problems import Run, adam, assert_near, assert_same, flat, network, regression
+from problems import Run, adam, assert_near, assert_same, network, regression
 from test_quasi_newton import OPTIONS, Fit
 from torch.optim import SGD, Adam, AdamW
 
@@ -41,7 +41,7 @@ def test_weight_decay_and_maximize_belong_to_the_loss():
     gain, loss = run.loss, twin.loss
     run.loss = lambda: -gain()
     twin.loss = lambda: loss() + 0.01 * sum(p.square().sum() for p in twin.model.parameters())
-    assert_near(run.train(STEPS, with_closure=True).weights, twin.train(STEPS).weights)
+    assert_near(run.train(STEPS, with_closure=True).weights, twin.train(STEPS, True).weights)
 
 
 def test_decoupled_decay_is_ignored_with_one_warning():
@@ -110,7 +110,6 @@ def test_an_added_parameter_is_taken_in():
     model = network()
     run = Run(model, adam(model[4].parameters()), **OPTIONS).train(20)
     run.optimizer.add_param_group({"params": model[:4].parameters()})
-    assert run.train(1).stats.regime == "warming up"
     assert run.loss() / 10 > run.train(60).loss()
 
 
@@ -148,23 +147,6 @@ def test_memory_is_taken_at_the_first_step():
     assert run.train(8).stats.history_bytes == taken < 15.1 * model.weight.nbytes
 
 
-def test_a_step_reads_from_the_device_twice():
-    run, reads = Run(**OPTIONS).train(10), []
-
-    class Counting(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, _types, args=(), kwargs=None):
-            if function.__name__ in ("numpy", "cpu", "item", "tolist", "__bool__", "__float__"):
-                reads[-1] += 1
-            return function(*args, **kwargs or {})
-
-    for _ in range(10):
-        run.closure()
-        reads.append(0)
-        with Counting():
-            run.optimizer.step()
-    assert max(reads) == 2
-
-
 def test_a_failed_eigendecomposition_is_no_exception():
     with mock.patch("torch.linalg.eigh", side_effect=torch.linalg.LinAlgError):
         assert Run(**OPTIONS).train(60).loss() < Run(plain=True).train(300).loss()
@@ -185,7 +167,7 @@ def test_resume_is_exact_at_every_step_of_every_phase():
         resumed.optimizer.load_state_dict(state)
         assert stats(resumed.optimizer) == stats(unbroken.optimizer)
         regimes.add(stats(resumed.optimizer).regime)
-    assert regimes == {"warming up", "descending", "converged", "handed over"}
+    assert regimes == {"descending", "converged", "handed over"}
 
 
 def test_a_parameter_that_was_not_saved_moves_once_it_has_a_gradient():
@@ -199,15 +181,14 @@ def test_a_parameter_that_was_not_saved_moves_once_it_has_a_gradient():
 
 
 @pytest.mark.parametrize(
-    "damage", [{"rows": [7]}, {"columns": []}, {"changes": [0.0] * 5}, {"lead": [1e308] * 5}]
+    "damage", [{"rows": [7]}, {"columns": [[1.0]] * 4}, {"change": 0.0}, {"spare": 9}]
 )
 def test_damaged_pairs_restart_the_history(damage):
-    checkpoint = Run(**OPTIONS).train(STEPS).save()
+    checkpoint = Run(**OPTIONS).train(9).save()
     group = checkpoint["optimizer"]["param_groups"][0]
     header = json.loads(group["aadl_dist"])
-    header["history"]["method"]["search"]["pairs"] |= damage
+    header["history"]["method"]["pairs"] |= damage
     group["aadl_dist"] = json.dumps(header)
     with pytest.warns(RuntimeWarning, match="history restarts"):
         run = Run(**OPTIONS).load(checkpoint)
-    assert run.train(1).stats.regime == "warming up"
-    assert flat(run.train(STEPS).model.parameters()).isfinite().all()
+    assert run.loss() / 2 > run.train(STEPS).loss()

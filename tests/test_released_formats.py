@@ -1,23 +1,29 @@
 """What earlier releases saved opens whole, and trains on as it did. Never regenerate a fixture.
 
-Files named `results` hold what each run went on to under the release that saved it.
+Files named `results` hold what each run went on to under the release that saved it. Where today's
+result is meant to differ, the expected one is worked out here from the recorded one.
 """
 
+import json
 import pickle
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from layouts import build, load_with_dcp, whole_weights
+from layouts import build, load_with_dcp, my_data, whole_weights
 from problems import Run, adam, assert_near, assert_same, with_idle_parts
 from torch import nn
 
-from aadl_dist import averaged_weights
+from aadl_dist import averaged_weights, remove_acceleration
 from benchmarks.ranks import run_on_ranks
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RECORDED = torch.load(FIXTURES / "format1_results.pt", weights_only=True)
+KINDS = {
+    2: ("auto", "identity", "outer_nesterov", "quasi_newton"),
+    3: ("auto", "identity", "outer_nesterov", "quasi_newton", "preconditioned"),
+}
 
 
 def results(run):
@@ -28,41 +34,59 @@ def results(run):
     return found | {"steps": run.stats.steps, "jumps": run.stats.jumps}
 
 
-def test_a_state_dict():
-    """It was saved at step 15, beside its averaged weights."""
+def blended(average, raw, iterates, strides):
+    """Before format 3, what was shown left out the steps since the last stored iterate."""
+    return average.lerp(raw, 8 * strides / (iterates + strides + 7))
+
+
+def with_newest_steps(recorded, iterates, strides):
+    return recorded | {
+        "averaged": blended(recorded["averaged"], recorded["weights"], iterates, strides)
+    }
+
+
+@pytest.mark.parametrize("kind", ["auto", "identity"])
+def test_a_state_dict_of_format_1(kind):
+    """It was saved at step 15, half a stride after a jump. "identity" takes only its average."""
     saved = torch.load(FIXTURES / "format1.pt", weights_only=True)
-    run = Run(with_idle_parts(), adam, with_model=True).load(saved)
+    run = Run(with_idle_parts(), adam, with_model=True, acceleration_type=kind).load(saved)
     with averaged_weights(run.optimizer):
-        assert_near(run.model.state_dict(), saved["averaged"])
-    states = [run.save()["optimizer"]["state"], saved["optimizer"]["state"]]
-    for entry in (entry for state in states for entry in state.values()):
-        del entry["aadl_dist_average"]  # which format 1 had yet to fill
-    assert_same(*states)
-    assert (run.stats.steps, run.stats.jumps) == (15, 4)
-    assert run.train(1).stats.jumps == 5
+        for name, weight in run.model.named_parameters():
+            assert_near(weight, blended(saved["averaged"][name], saved["model"][name], 1, 0.5))
+    if kind == "auto":
+        states = [run.save()["optimizer"]["state"], saved["optimizer"]["state"]]
+        for entry in (entry for state in states for entry in state.values()):
+            del entry["aadl_dist_average"]  # which format 1 had yet to fill
+        assert_same(*states)
+        assert (run.stats.steps, run.stats.jumps, run.train(1).stats.jumps) == (15, 4, 5)
 
 
-def test_a_pickled_optimizer():
-    model, optimizer = pickle.loads((FIXTURES / "format1.pickle").read_bytes())
-    found, expected = results(Run(model, optimizer, plain=True)), dict(RECORDED["pickle"])
-    # The jump is the recorded one, but for two weights that it now stops short of crossing 0.
-    fenced = (found["next"] - expected["next"]).abs() > 1e-6
-    assert fenced.sum() == 2 and (found["next"][fenced] * found["weights"][fenced] > 0).all()
-    assert_near(found, expected | {"next": expected["next"].where(~fenced, found["next"])})
+def test_a_pickled_optimizer_of_format_1():
+    def revived():
+        return Run(*pickle.loads((FIXTURES / "format1.pickle").read_bytes()), plain=True)
+
+    # Two steps later it jumped. That release had no fence at 0, which today's jump stops short of.
+    remove_acceleration((plain := revived()).optimizer)
+    recorded, start = RECORDED["pickle"], plain.train(2).weights
+    fenced = torch.where(start > 0, recorded["next"].maximum(start / 4), recorded["next"])
+    expected = with_newest_steps(recorded, 1, 1 / 3) | {"next": fenced}
+    assert_near(results(revived()), expected)
 
 
 @pytest.mark.parametrize(("layout", "ranks"), [("fsdp2", 2), ("ddp", 3)])
-def test_a_distributed_checkpoint_of_2_ranks(layout, ranks):
+def test_a_distributed_checkpoint_of_format_1(layout, ranks):
     def job(_):
         options = {"store_each_nth": 3, "history_depth": 4, "safeguard": False, "reg_acc": 1e-3}
         run = build(layout, acceleration_type="anderson", **options)
         load_with_dcp(run, FIXTURES / "format1_sharded")
         return results(run)
 
-    assert_near(run_on_ranks(ranks, job)[0], RECORDED["sharded"])
+    recorded = RECORDED["sharded"]
+    strides = (recorded["steps"] - 2) % 3 / 3
+    assert_near(run_on_ranks(ranks, job)[0], with_newest_steps(recorded, 1, strides))
 
 
-def test_an_identity_run_at_its_second_stored_iterate():
+def test_an_identity_run_of_format_1_at_its_second_stored_iterate():
     """Its average was not yet in its own slot, and a type that keeps no other reads no other."""
 
     def job(_):
@@ -73,32 +97,54 @@ def test_an_identity_run_at_its_second_stored_iterate():
             load_with_dcp(light, FIXTURES / "format1_identity")
         return results(whole), results(light)
 
-    (whole, light), expected = run_on_ranks(1, job)[0], RECORDED["identity"]
-    assert_near(whole, expected)
-    assert_near(light, expected | {"averaged": expected["weights"]})
-
-
-def test_identity_takes_the_average_from_a_whole_history():
-    saved = torch.load(FIXTURES / "format1.pt", weights_only=True)
-    run = Run(with_idle_parts(), adam, with_model=True, acceleration_type="identity").load(saved)
-    with averaged_weights(run.optimizer):
-        assert_near(run.model.state_dict(), saved["averaged"])
-
-
-FORMAT_2_KINDS = ("auto", "identity", "outer_nesterov", "quasi_newton")
+    (whole, light), recorded = run_on_ranks(1, job)[0], RECORDED["identity"]
+    assert_near(whole, with_newest_steps(recorded, 2, (recorded["steps"] - 2) % 3 / 3))
+    assert_near(light, recorded | {"averaged": recorded["weights"]})
 
 
 @pytest.fixture(scope="module")
-def format2(tmp_path_factory):
-    """Per type: state dicts from outside and inside `averaged_weights`, a pickle, and DCP's."""
-    folder = tmp_path_factory.mktemp("format2")
-    with zipfile.ZipFile(FIXTURES / "format2.zip") as archive:
-        archive.extractall(folder)
-    return folder
+def folders(tmp_path_factory):
+    """Per format and type: state dicts from outside and inside the average, a pickle, and DCP's."""
+    root = tmp_path_factory.mktemp("formats")
+    for version in KINDS:
+        with zipfile.ZipFile(FIXTURES / f"format{version}.zip") as archive:
+            archive.extractall(root / str(version))
+    return {
+        (version, kind): root / str(version) / kind for version in KINDS for kind in KINDS[version]
+    }
 
 
-def recorded_in(folder):
-    return torch.load(folder / "results.pt", weights_only=True)
+def assert_goes_on(found, recorded, version, kind):
+    if (version, kind) != (2, "quasi_newton"):
+        return assert_near(found, recorded)
+    # Its moves are chosen otherwise today. It first goes back to the accepted point.
+    same = ("weights", "averaged", "steps")
+    assert_near([found[key] for key in same], [recorded[key] for key in same])
+    return None
+
+
+@pytest.mark.parametrize(("version", "kind"), [(v, kind) for v in KINDS for kind in KINDS[v]])
+@pytest.mark.parametrize("name", ["outside.pt", "inside.pt", "pickle"])
+def test_on_one_process(version, kind, name, folders):
+    folder = folders[version, kind]
+    if name == "pickle":
+        run = Run(*pickle.loads((folder / name).read_bytes()), plain=True)
+    else:
+        run = Run(with_idle_parts(), adam, with_model=True, acceleration_type=kind)
+        saved = torch.load(folder / name, weights_only=True)
+        run.model.load_state_dict(saved["model"])
+        run.optimizer.load_state_dict(saved["optimizer"])
+    whole = torch.load(folder / "outside.pt", weights_only=True)
+    assert_same(run.save()["optimizer"]["state"], whole["optimizer"]["state"])
+    recorded = torch.load(folder / "results.pt", weights_only=True)
+    with averaged_weights(run.optimizer):
+        assert_near(run.model.state_dict(), recorded["shown"])
+        loss = run.loss()
+    assert_goes_on(results(run), recorded["one process"], version, kind)
+    if kind == "quasi_newton":
+        header = json.loads(run.save()["optimizer"]["param_groups"][0]["aadl_dist"])
+        assert header["history"]["method"]["pairs"]["count"] > 5  # what it had learnt came along
+        assert run.train(30).loss() < loss / 2
 
 
 def small_sharded_run(layout, kind):
@@ -107,31 +153,39 @@ def small_sharded_run(layout, kind):
     return build(layout, model, acceleration_type=kind)
 
 
-@pytest.mark.parametrize("kind", FORMAT_2_KINDS)
-@pytest.mark.parametrize("name", ["outside.pt", "inside.pt", "pickle"])
-def test_format_2_on_one_process(kind, name, format2):
-    """Saved at step 16, which under "auto" is just after a jump."""
-    path = format2 / kind / name
-    if name == "pickle":
-        run = Run(*pickle.loads(path.read_bytes()), plain=True)
-    else:
-        run = Run(with_idle_parts(), adam, with_model=True, acceleration_type=kind)
-        saved = torch.load(path, weights_only=True)
-        run.model.load_state_dict(saved["model"])
-        run.optimizer.load_state_dict(saved["optimizer"])
-    whole = torch.load(format2 / kind / "outside.pt", weights_only=True)
-    assert_same(run.save()["optimizer"]["state"], whole["optimizer"]["state"])
-    expected = recorded_in(format2 / kind)
-    with averaged_weights(run.optimizer):
-        assert_near(run.model.state_dict(), expected["shown"])
-    assert_near(results(run), expected["one process"])
-
-
 @pytest.mark.parametrize(("layout", "ranks"), [("fsdp2", 2), ("ddp", 3)])
-def test_format_2_from_distributed_checkpoints_of_2_ranks(layout, ranks, format2):
-    def resumed(kind):
-        load_with_dcp(run := small_sharded_run(layout, kind), format2 / kind / "sharded")
+def test_distributed_checkpoints_of_2_ranks(layout, ranks, folders):
+    def resumed(kind, folder):
+        load_with_dcp(run := small_sharded_run(layout, kind), folder / "sharded")
         return results(run)
 
-    found = run_on_ranks(ranks, lambda _: list(map(resumed, FORMAT_2_KINDS)))[0]
-    assert_near(found, [recorded_in(format2 / kind)["sharded"] for kind in FORMAT_2_KINDS])
+    found = run_on_ranks(ranks, lambda _: [resumed(kind, f) for (_, kind), f in folders.items()])[0]
+    for each, ((version, kind), folder) in zip(found, folders.items(), strict=True):
+        recorded = torch.load(folder / "results.pt", weights_only=True)["sharded"]
+        if version == 2 and kind != "quasi_newton":
+            iterates, strides = (
+                (1 if kind == "auto" else (recorded["steps"] - 2) // 2),
+                recorded["steps"] % 2 / 2,
+            )
+            recorded = with_newest_steps(recorded, iterates, strides)
+        assert_goes_on(each, recorded, version, kind)
+
+
+def test_local_sgd_of_format_2_goes_on_without_a_warm_up(folders):
+    saved = torch.load(folders[2, "outer_nesterov"] / "outside.pt", weights_only=True)
+
+    def job(_):
+        runs = (
+            Run(
+                with_idle_parts(),
+                adam,
+                my_data(),
+                acceleration_type="outer_nesterov",
+                local_sgd=True,
+                **given,
+            )
+            for given in ({}, {"outer_lr": 0.7, "outer_momentum": 0.9})
+        )
+        assert_same(*(run.load(run.load(saved).train(3).save()).train(5).weights for run in runs))
+
+    run_on_ranks(2, job)

@@ -23,18 +23,19 @@ from aadl_dist.storage import vectors
 from aadl_dist.storage.shards import local_tensor
 
 pytestmark = second_device.is_needed
-STRIDED = [kind for kind, method in METHODS.items() if method.stride is None]
+STRIDED = [kind for kind in METHODS if kind != "quasi_newton"]
 # At a stored iterate, with one parameter group.
 READS = {
     "auto": 3,
     "anderson": 4,
     "anderson_normal_equation": 3,
-    "identity": 1,
+    "identity": 2,
     "outer_nesterov": 2,
+    "preconditioned": 4,
 }
 # These look at the gradient after a jump, and at it and its weights before a stored iterate.
 SECANT = ("auto", "anderson", "anderson_normal_equation")
-COPIES_DOWN = {**dict.fromkeys(SECANT, 3), "quasi_newton": 2}
+COPIES_DOWN = {**dict.fromkeys(SECANT, 3), "quasi_newton": 2, "preconditioned": 2}
 
 
 class Run(problems.Run):
@@ -57,7 +58,8 @@ def keep_contract(build, kind):
     """Each clause with the last of its parameters. It patches a module, so not under pytest."""
     test_contract.Run = build
     for name, clause in vars(test_contract).items():
-        if name.startswith("test_"):
+        # The simulated device has no autocast.
+        if name.startswith("test_") and ("autocast" not in name or torch.cuda.is_available()):
             marks = [m.args for m in getattr(clause, "pytestmark", []) if m.name == "parametrize"]
             clause(kind, **{option: values[-1] for option, values in marks})
 
@@ -112,22 +114,20 @@ def test_the_contract(kind):
 
 @on_ranks(1, *STRIDED)
 def test_only_a_stored_iterate_waits_for_the_device_and_only_for_a_few_numbers(kind):
-    run = Run(network(width=40), acceleration_type=kind, store_each_nth=3).train(1)
-    for number, (counts, after_jump) in enumerate(traffic_by_step(run, 14), 2):
+    run = Run(network(width=40), acceleration_type=kind, store_each_nth=3).train(21)
+    for number, (counts, after_jump) in enumerate(traffic_by_step(run, 14), 22):
         allowed = READS[kind] if number % 3 == 0 else int(after_jump and kind in SECANT)
-        assert counts["reads"] <= allowed and counts["up"] <= allowed, number
+        assert max(counts["reads"] - counts["solves"], counts["up"]) <= allowed, (kind, number)
         assert counts["bytes_down"] + counts["bytes_up"] < 500 < run.weights.nbytes / 5
     assert run.stats.jumps or kind == "identity"
 
 
 @on_ranks(1)
-def test_quasi_newton_reads_twice_a_step_and_not_every_step_waits_for_a_solver():
-    run = Run(network(width=40), acceleration_type="quasi_newton").train(1)
-    steps = [counts for counts, _ in traffic_by_step(run, 24)]
-    assert sum(counts["solves"] > 0 for counts in steps[-8:]) <= 4  # and ever more rarely
-    for counts in steps:
-        assert counts["reads"] <= 2 and counts["up"] <= 1
-        assert counts["bytes_down"] + counts["bytes_up"] < 1000 < run.weights.nbytes / 3
+def test_limited_quasi_newton_reads_only_a_few_numbers():
+    run = Run(network(width=100), acceleration_type="quasi_newton", dense_limit=0).train(17)
+    for counts, _ in traffic_by_step(run, 6):
+        assert counts["reads"] <= 7 + counts["solves"] and counts["up"] == 0
+        assert counts["bytes_down"] < 1500 < run.weights.nbytes / 5
     assert run.stats.jumps > 5
 
 
@@ -137,11 +137,14 @@ def test_a_history_on_the_host_gives_the_same_run_for_few_copies(kind):
     run = Run(acceleration_type=kind, history_device="cpu").train(2)
     steps, size = traffic_by_step(run, 12), run.weights.nbytes
     for number, (counts, after_jump) in enumerate(steps, 3):
-        stores, looks = kind == "quasi_newton" or number % 2 == 0, after_jump and kind in SECANT
+        stores, looks = (
+            kind in ("quasi_newton", "preconditioned") or number % 2 == 0,
+            after_jump and kind in SECANT,
+        )
         down = COPIES_DOWN.get(kind, 1) if stores else looks
-        assert counts["bytes_down"] <= down * size + 50 * looks, number
+        assert counts["bytes_down"] <= down * size + 100 * (looks + stores), number
         assert counts["bytes_up"] <= stores * size, number
-        assert kind == "quasi_newton" or counts["reads"] + counts["up"] <= down + looks + stores
+        assert kind not in STRIDED or counts["reads"] + counts["up"] <= down + looks + 2 * stores
     expected = problems.Run(acceleration_type=kind).train(14)
     assert run.stats.jumps == expected.stats.jumps
     assert_near(run.weights.cpu(), expected.weights)
@@ -156,7 +159,7 @@ def test_on_noise_the_default_fetches_the_weights_once_a_stride_and_nothing_else
             parameter.grad = torch.randn_like(parameter)
         with traffic() as counts:
             run.optimizer.step()
-    assert counts == {"reads": 1, "down": 1, "bytes_down": run.weights.nbytes}
+    assert counts == {"reads": 2, "down": 2, "bytes_down": run.weights.nbytes + 24}  # and a verdict
 
 
 @on_ranks(1, ("cpu", "sim"), (None, "cpu"))

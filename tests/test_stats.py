@@ -22,14 +22,13 @@ def on_a_bowl(noise, steps=1500, decay=1.0, **options):
 def test_a_run_that_converged_after_a_few_jumps_is_still_a_smooth_one():
     found = on_a_bowl(noise=0)
     assert found.regime != "smooth" and found.jumps
-    assert "quasi_newton" in found.advice and "identity" not in str(found)
+    assert "quasi_newton" in found.advice and "preconditioned" not in str(found)
     assert "would not help" not in str(found)
 
 
-def test_a_noisy_run_is_told_what_identity_saves():
-    found = on_a_bowl(noise=1)
-    assert "'identity'" in found.advice and "saves 2 kB" in found.advice
-    assert "'identity'" in on_a_bowl(noise=1, decay=0.993).advice
+def test_a_noisy_run_is_pointed_to_preconditioned():
+    assert "'preconditioned'" in on_a_bowl(noise=1).advice
+    assert "'preconditioned'" in on_a_bowl(noise=1, decay=0.993).advice
     assert on_a_bowl(noise=1, acceleration_type="identity").advice == ""
 
 

@@ -110,7 +110,8 @@ def test_averaged_weights_follow_the_formula_and_restart_at_a_jump(kind):
         if step % 2 == 0:
             count = 1 if run.stats.jumps > jumps else count + 1
             average = average + 8 / (count + 7) * (weights - average)
+        newest = 4 / (count + 7.5) * (step % 2)  # half a stride has passed
         with averaged_weights(run.optimizer):
-            assert_near(run.weights, average if count else weights)
+            assert_near(run.weights, average.lerp(weights, newest) if count else weights)
         assert torch.equal(run.weights, weights)
     assert run.stats.jumps == (3 if kind == "auto" else 0)

@@ -1,14 +1,20 @@
-"""The saved format. It names no live class, so those can change freely.
+"""The saved format. It names no live class, so a field's name is all that has to last.
 
 Tensors go into each parameter's own entry and the rest into the first parameter group: these are
 the only places that ZeRO's consolidation and torch.distributed.checkpoint carry and reshard.
+
+The header is JSON. Its `history` is null if the tensors are placeholders or absent. An entry has a
+tensor for each of the type's `needs` and `Extras.slots`, and the sum of each weight's bytes mod
+256, which ties it to the model's file. Vectors have the parameter's shape and sharding, with a
+last axis of 2 if it is complex. A parameter that the optimizer has never stepped has none, because
+plain Adam would fail on an entry without its own keys. Inner products are computed again on
+load, so that they reshard. A pickle holds the same data and the options.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
-from aadl_dist.schema import Schema, conform, count, flag, magnitude, text
-
-VERSION = 2
+VERSION = 3
 HEADER = "aadl_dist"  # one string, which is one leaf for torch.distributed.checkpoint
 PREFIX = "aadl_dist_"
 CHECKSUMS = PREFIX + "marks"
@@ -17,52 +23,25 @@ SHOWN = PREFIX + "shown"  # beside raw weights, what they displaced. It may be a
 Entry = dict[str, Any]
 
 
-def _counts(value: Any) -> bool:
-    return isinstance(value, dict) and all(map(count, value.values()))
+@dataclass
+class SavedHistory:
+    """The header's `history`. Its other keys are the fields of `Counters`."""
 
-
-COUNTERS: Schema = {
-    "schedule": {
-        **dict.fromkeys(("steps", "stride", "stored", "stored_at", "attempts", "moved_at"), count),
-        "momentum": magnitude,
-    },
-    "tally": {
-        "steps": count,
-        "syncs": count,
-        "regime": text,
-        "outcomes": _counts,
-        "regimes": _counts,
-        "last_jump_step": count,
-        **dict.fromkeys(("last_jump_length", "last_distance", "greatest_distance"), magnitude),
-    },
-    "replicas": {"began_equal": flag, "found_apart": flag, "bytes_exchanged": count},
-}
-HISTORY: Schema = {
-    "history_depth": count,
-    "complete": flag,
-    "average": {"count": count, "reach": magnitude, "buffers": text},
-    "trainable": text,
+    saved_as: str
+    history_depth: int
+    stride: int
+    complete: bool
+    trainable: str
+    averaged: int  # iterates in the average
+    statistics: str  # their averages
+    method: dict  # its `State`
     # Set if it was saved inside `averaged_weights`, whose vector then holds the raw weights.
-    "raw": lambda value: value is None or text(value),  # the raw statistics
-    "saved_as": text,
-    "method": lambda value: isinstance(value, dict),  # the method has a schema of its own
-}
+    raw: str | None = None  # the raw statistics
+    blend: float = 0.0  # the raw weights' share in those that the model held
 
 
 class UnusableHistory(Exception):
     """Says why, for the warning."""
-
-
-def counters_in(header: Entry) -> Entry:
-    counters = conform(header, COUNTERS, {})
-    schedule = counters["schedule"]
-    if not schedule["stored"] <= schedule["stored_at"] <= schedule["steps"]:
-        raise ValueError(f"the schedule {schedule} cannot be")
-    return counters
-
-
-def history_in(header: Entry) -> Entry | None:
-    return None if header["history"] is None else conform(header["history"], HISTORY, {})
 
 
 def ours(entry: Any) -> Entry:

@@ -1,6 +1,7 @@
 """Putting our keys into an optimizer's state dict, and lifting them out again."""
 
 import warnings
+import weakref
 from typing import Any
 
 from torch.optim import Optimizer
@@ -30,6 +31,39 @@ class Hooks:
             whole.register_load_state_dict_pre_hook(self._take),
             whole.register_load_state_dict_post_hook(self._finish_load),
         ]
+        # An optimizer's own versions of these may run no hooks, as in bitsandbytes.
+        self._overrides = {}
+        for name, stand_in in (
+            ("state_dict", self._state_dict),
+            ("load_state_dict", self._load_state_dict),
+        ):
+            if whole is owner and getattr(type(whole), name) is not getattr(Optimizer, name):
+                self._overrides[name] = vars(whole)[name] = _weakly(stand_in)
+        self._is_loading = False
+
+    def _state_dict(self, *args: Any, **kwargs: Any) -> Entry:
+        whole = self._run.layout.global_optimizer
+        saved = type(whole).state_dict(whole, *args, **kwargs)
+        if _is_usual(saved) and not any(HEADER in group for group in saved["param_groups"]):
+            saved = saved | {
+                "state": dict(saved["state"]),
+                "param_groups": [*saved["param_groups"]],
+            }
+            self._add_entries(whole, saved)
+            self._add_header(whole, saved)
+        return saved
+
+    def _load_state_dict(self, state_dict: Entry, *args: Any, **kwargs: Any) -> Any:
+        whole = self._run.layout.global_optimizer
+        self._is_loading = _is_usual(state_dict)
+        try:
+            plain = self._strip(whole, state_dict) if self._is_loading else state_dict
+            result = type(whole).load_state_dict(whole, plain, *args, **kwargs)
+        finally:
+            was_loading, self._is_loading = self._is_loading, False
+        if was_loading:
+            self._finish_load(whole)
+        return result
 
     def take_over(self) -> None:
         """Load a checkpoint that bypassed us, as one loaded before `accelerate` does."""
@@ -45,6 +79,8 @@ class Hooks:
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        for name in self._overrides:
+            vars(self._run.layout.global_optimizer).pop(name, None)
         self._purge()
 
     def _add_entries(self, _: Optimizer, state_dict: Entry) -> None:
@@ -61,6 +97,9 @@ class Hooks:
             groups[0] = {**groups[0], HEADER: header}
 
     def _take(self, whole: Optimizer, state_dict: Entry) -> Entry:
+        return state_dict if self._is_loading else self._strip(whole, state_dict)
+
+    def _strip(self, whole: Optimizer, state_dict: Entry) -> Entry:
         """Lift our keys out, or torch would cast them to the parameter's dtype."""
         state, groups = state_dict["state"], state_dict["param_groups"]
         keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
@@ -82,6 +121,8 @@ class Hooks:
         return {**state_dict, "state": stripped, "param_groups": [theirs(g) for g in groups]}
 
     def _finish_load(self, _: Optimizer) -> None:
+        if self._is_loading:
+            return
         taken, self._taken = self._taken, (None, [])
         self._purge()
         self._run.layout.note_load()
@@ -102,6 +143,16 @@ class Hooks:
                     del entry[key]
             for parameter in [p for p, entry in optimizer.state.items() if entry == {}]:
                 del optimizer.state[parameter]
+
+
+def _weakly(method: Any) -> Any:
+    reference = weakref.WeakMethod(method)
+    return lambda *args, **kwargs: reference()(*args, **kwargs)  # type: ignore[misc]
+
+
+def _is_usual(state_dict: Any) -> bool:
+    """A wrapper may nest it, and then leaves it to torch's own method, which runs the hooks."""
+    return isinstance(state_dict, dict) and {"state", "param_groups"} <= state_dict.keys()
 
 
 def _keys(state_dict: Entry) -> list[Any]:

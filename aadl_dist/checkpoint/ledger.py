@@ -1,31 +1,14 @@
-"""What must be remembered between checkpoints for the next one to be right."""
+"""Which parameters may be given an entry in the optimizer's state."""
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from aadl_dist.optimizers import parameters_of
-from aadl_dist.storage.shards import local_tensor
-from aadl_dist.storage.vectors import Vectors
 
 
 class Ledger:
     def __init__(self) -> None:
         self._stateless: set[int] = set()  # parameters that were stepped, yet given no state
-        self._exports = WeakIdKeyDictionary()  # from a state dict's checksums to what it aliases
-
-    def note_export(self, checksums: Tensor, vectors: Vectors) -> None:
-        self._exports[checksums] = vectors
-
-    def aliased_by(self, checksums: object) -> Vectors | None:
-        return self._exports.get(checksums) if isinstance(checksums, Tensor) else None
-
-    def expire_exports(self) -> None:
-        """A state dict aliases the vectors, so one kept past a change must not pass for valid."""
-        for checksums in list(self._exports):
-            local_tensor(checksums).add_(1)
-        self._exports.clear()
 
     def note_stepped(self, optimizer: Optimizer, saved: set[int] | None = None) -> None:
         """The parameters with a gradient, or those that a checkpoint had entries for."""

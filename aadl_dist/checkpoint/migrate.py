@@ -1,5 +1,7 @@
 """Bringing the plain dicts of a released format up to today's, one version at a time."""
 
+from collections.abc import Callable
+
 from aadl_dist.checkpoint.format import PREFIX, VERSION, Entry, UnusableHistory
 from aadl_dist.storage.shards import local_tensor
 
@@ -61,4 +63,52 @@ def _derive_average(cursor: Entry, capacity: int, entries: list[Entry]) -> bool:
     return not any(names[0] in entry and names[1] not in entry for entry in entries)
 
 
-MIGRATIONS = {1: _from_1}
+def _from_2(header: Entry, _: list[Entry]) -> Entry:
+    schedule, history = header["schedule"], header["history"]
+    if history is not None:
+        average, convert = history["average"], STATES_FROM_2.get(history["saved_as"])
+        history |= {"averaged": average["count"], "statistics": average["buffers"]}
+        history |= {
+            "stride": schedule["stride"],
+            "method": convert(history) if convert else history["method"],
+        }
+    # The monitor has seen no step yet, and must not take the first clamp for a load.
+    monitor = {"path": header["tally"]["last_distance"]}
+    schedule["warms_up"] = False
+    return header | {"version": 3, "clock": {"steps": schedule["steps"]}, "monitor": monitor}
+
+
+def _secant_from_2(history: Entry) -> Entry:
+    state = history["method"]
+    old = {
+        key: int(value) if value == int(value) else value for key, value in state["guard"].items()
+    }
+    jump = {key: old[f"jump_{key}"] for key in ("length", "residual", "number")}
+    guard = old | {
+        "jump": jump if jump["length"] else None,
+        "loss": old["loss"] if old.get("has_loss") else None,
+        "fault": ("turning", "runaway", "erased")[old.get("fault", 0)],
+    }
+    return state | {"guard": guard}
+
+
+def _quasi_newton_from_2(history: Entry) -> Entry:
+    """One row no longer holds a pair, and the line of a move that awaited its verdict is lost."""
+    search, capacity = history["method"]["search"], history["history_depth"] - 1
+    rows, columns, changes = (search["pairs"][key] for key in ("rows", "columns", "changes"))
+    spare = capacity - 1
+    if len(rows) == capacity:
+        spare, rows, columns = rows[0], rows[1:], [column[1:] for column in columns[1:]]
+    pairs = {"spare": spare, "rows": rows, "columns": columns, "change": (changes or [0])[-1]}
+    pairs |= {"count": history["method"]["lessons"]["count"], "gain": search["gain"]}
+    phase = search["phase"] if search["phase"] in ("converged", "handed over") else "returning"
+    stiffness = max(search["pairs"]["stiffnesses"], default=0)
+    state = {"phase": phase, "pairs": pairs, "stiffness": stiffness, "steepest": search["steepest"]}
+    return state | {"loss": search["loss"]} if search["points"] else {}
+
+
+STATES_FROM_2: dict[str, Callable[[Entry], Entry]] = {
+    "secant": _secant_from_2,
+    "quasi_newton": _quasi_newton_from_2,
+}
+MIGRATIONS = {1: _from_1, 2: _from_2}

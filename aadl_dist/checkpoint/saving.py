@@ -1,13 +1,14 @@
 """From a live run to a header and one entry per parameter."""
 
 import json
-import traceback
 import warnings
+from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, SHOWN, VERSION, Entry
+from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, SHOWN, VERSION, Entry, SavedHistory
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.distributed.layouts.fsdp import is_flattened
 from aadl_dist.engine.buffers import as_text
@@ -15,8 +16,10 @@ from aadl_dist.engine.memory import NoRoomForHistory
 from aadl_dist.engine.run import Run
 from aadl_dist.engine.swapping import Raw
 from aadl_dist.optimizers import parameters_of
+from aadl_dist.schema import array_as_text
 from aadl_dist.storage.checksums import element_checksums
-from aadl_dist.storage.shards import real_view, shaped_in_place, with_own_storage
+from aadl_dist.storage.shards import map_local, real_view, shaped_like, with_own_storage
+from aadl_dist.workarounds import callers
 
 NO_RAW_WARNING = (
     "aadl_dist: this state dict was taken inside averaged_weights without the history "
@@ -30,18 +33,22 @@ def save_header(run: Run, ledger: Ledger, with_history: bool) -> str:
     vectors = run.memory.usable_vectors(run.layout) if with_history else None
     if vectors and run.has_history:
         left_out = ledger.left_out(run.layout.local_optimizer, run.tally.steps > 0)
-        history = {
-            "history_depth": run.options.history_depth,
-            "complete": run.resumption is not None or not vectors.have_moved(left_out),
-            "average": run.average.save(),
-            "trainable": run.memory.trainable,
-            "raw": None if raw is None else as_text(raw.statistics),
-            "saved_as": run.method.saved_as,
-            "method": run.method.save(),
-        }
+        history = SavedHistory(
+            saved_as=run.method.saved_as,
+            history_depth=run.options.history_depth,
+            stride=run.method.stride,
+            complete=run.resumption is not None or not vectors.have_moved(left_out),
+            trainable=run.memory.trainable,
+            averaged=run.average.count,
+            statistics=as_text(run.average.statistics),
+            method=asdict(run.method.state),
+            raw=raw and as_text(raw.statistics),
+            blend=raw.blend if raw else 0.0,
+        )
     elif run.raw is not None:
         warnings.warn(NO_RAW_WARNING, RuntimeWarning, stacklevel=2)
-    return json.dumps({"version": VERSION, **run.save(), "history": history})
+    header = {"version": VERSION, **asdict(run.save()), "history": history and asdict(history)}
+    return json.dumps(header, default=array_as_text)
 
 
 @torch.inference_mode(False)
@@ -61,27 +68,25 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
             return [{} for _ in parameters]
         # A partial load leaves these values to parameters that never moved, and so were not saved.
         vectors.fill_missing()
-    slots, extras, shown = vectors.slots(), vectors.extra_slots(), PREFIX + run.method.shown
+    slots, extras, shown = vectors.slots(), vectors.extras.slots(), PREFIX + run.method.shown
     beside_parameters = run.options.history_device is not None and _is_loading_full_state()
 
     def entry(parameter: Tensor) -> Entry:
         tensors = {PREFIX + name: view for name, view in slots[id(parameter)].items()}
         tensors[CHECKSUMS] = _checksums(run, parameter, raw is not None)
         if raw is not None and id(parameter) in raw.weights:
-            # The model's file has the averaged ones. The average alone stays one copy.
-            if run.method.needs and run.resumption is None:
+            if run.resumption is None:
                 tensors[SHOWN] = tensors[shown]
             tensors[shown] = raw.weights[id(parameter)].to(tensors[shown]).contiguous()
         if is_flattened(parameter):
             # FSDP1 gathers a parameter's state in one buffer, of one dtype.
             tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
         device = parameter.device if beside_parameters else tensors[shown].device
-        tensors = {
-            name: shaped_in_place(parameter, _export(t, device)) for name, t in tensors.items()
-        }
-        ledger.note_export(tensors[CHECKSUMS], vectors)
-        own = extras.get(id(parameter), {})
-        return tensors | {PREFIX + name: _export(t, device) for name, t in own.items()}
+        tensors = {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
+        tensors |= {PREFIX + name: t for name, t in extras.get(id(parameter), {}).items()}
+        tensors = {name: map_local(t, partial(_export, device)) for name, t in tensors.items()}
+        run.memory.note_export(tensors[CHECKSUMS], vectors)
+        return tensors
 
     return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
 
@@ -92,15 +97,13 @@ def save_everything(run: Run, ledger: Ledger) -> tuple[str, list[Entry]]:
     return save_header(run, ledger, exists), save_entries(run, ledger, exists)
 
 
-def _export(view: Tensor, device: torch.device) -> Tensor:
+def _export(device: torch.device, view: Tensor) -> Tensor:
     return with_own_storage(view if view.is_meta else view.to(device))
 
 
 def _is_loading_full_state() -> bool:
-    """`set_optimizer_state_dict` takes a state dict for a template, and refuses one whose tensors
-    are on two devices. Nothing but the caller tells that from a save."""
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    return "_load_optim_state_dict" in callers
+    """`set_optimizer_state_dict` refuses a template whose tensors are on two devices."""
+    return any(frame.f_code.co_name == "_load_optim_state_dict" for frame in callers())
 
 
 def _raw(run: Run) -> Raw | None:

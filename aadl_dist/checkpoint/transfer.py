@@ -9,7 +9,9 @@ from aadl_dist.checkpoint.loading import load
 from aadl_dist.checkpoint.saving import save_everything
 from aadl_dist.distributed import repair
 from aadl_dist.distributed.topology import Topology
+from aadl_dist.engine.buffers import as_text, statistics_of
 from aadl_dist.engine.run import Phase, Run
+from aadl_dist.optimizers import parameters_of
 
 
 @torch.no_grad()
@@ -19,21 +21,37 @@ def check(run: Run) -> None:
 
 
 @torch.no_grad()
-def sync(run: Run, ledger: Ledger) -> None:
+def sync(run: Run, ledger: Ledger, takes_mean: bool) -> None:
     topology = _meet_replicas(run, "sync_replicas")
     collectives = topology.collectives
     if collectives.alone:
         return
     run.finish_resuming()
+    if takes_mean:
+        _take_mean(run)
     repair.copy_from_first(run.layout, topology, run.options.model)
     text, entries = save_everything(run, ledger)
     entries = list(repair.entries_from_first(run.layout, topology, entries))
     # The counters are one run's, while the buffers' averages belong to a pipeline stage.
-    average = repair.from_first(collectives, run.average.save(), [topology.plain_replicas])
+    statistics = repair.from_first(
+        collectives, as_text(run.average.statistics), [topology.plain_replicas]
+    )
     header = json.loads(repair.from_first(collectives, text, [collectives.ranks]))
     if header["history"]:
-        header["history"]["average"]["buffers"] = average["buffers"]
+        header["history"]["statistics"] = statistics
     load(run, ledger, json.dumps(header), entries)
+
+
+def _take_mean(run: Run) -> None:
+    if not run.replicas.train_apart:
+        raise ValueError("mean must be False unless the ranks train apart, as with local_sgd=True")
+    run.memory.start(run.layout)
+    vectors, mean = run.open_vectors(run.clock.steps), run.replicas.topology.collectives.mean
+    run.monitor.watch(parameters_of(run.layout.local_optimizer))  # this write is our own
+    run.replicas.average(vectors)
+    for _, statistic in sorted(statistics_of(run.options.model).items()):
+        statistic.copy_(mean(statistic))
+    run.average.update(vectors, None)
 
 
 def _meet_replicas(run: Run, caller: str) -> Topology:

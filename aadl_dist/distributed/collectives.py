@@ -1,8 +1,10 @@
 """Talking to the other ranks, without ever pairing with a collective that is not ours."""
 
+import logging
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,17 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from aadl_dist.workarounds import register_twin
+
+Array = NDArray[np.float64]
+
 OCCASIONS = ("the handshake", "step", "averaged_weights", "check_replicas", "sync_replicas", "load")
 # Every meeting opens with a message of this many numbers, since unequal sizes abort the process.
 ROLL_CALL_SIZE = 160
 # Ours must fire first: the other ranks' own timeout ends the job without a word of the cause.
 TIMEOUT_SHARE = 0.9
+# Once all ranks are known to be there, gloo has this long to connect them.
+CONNECTING = timedelta(seconds=60)
 LIKELY_CAUSES = (
     "Likely causes: one rank skipped a step, ran out of data under Join([ddp]), failed, or was "
     "alone in loading a checkpoint, removing the acceleration or entering averaged_weights. If "
@@ -33,8 +41,13 @@ class Collectives:
     counts the size of each result.
     """
 
-    def __init__(self, group: Any = None, weights_device: torch.device | None = None) -> None:
-        self.group = group
+    def __init__(
+        self,
+        group: Any = None,
+        weights_device: torch.device | None = None,
+        subgroups: Mapping[tuple[int, ...], Any] | None = None,
+    ) -> None:
+        self.group, self._subgroups = group, {} if subgroups is None else subgroups
         self.bytes_exchanged = 0
         self.ranks = (0,) if group is None else tuple(dist.get_process_group_ranks(group))
         self.rank = 0 if group is None else dist.get_rank()
@@ -51,7 +64,7 @@ class Collectives:
         """The next gather also checks that all ranks are at this point."""
         self._point, self._all_here = (OCCASIONS.index(occasion), step), False
 
-    def all_gather(self, numbers: ArrayLike) -> NDArray[np.float64]:
+    def all_gather(self, numbers: ArrayLike) -> Array:
         """One row per rank. Every rank must pass equally many numbers."""
         row = np.asarray(numbers, dtype=np.float64)
         if self.alone:
@@ -67,10 +80,9 @@ class Collectives:
         rows = self._all_gather(_as_tensor(payload.ljust(sizes.max()))).numpy()
         return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
-    def from_first(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-        if self.alone:
-            return numbers
-        return self._broadcast(torch.from_numpy(numbers), self.ranks).numpy()
+    def text_from_first(self, text: str, longest: int) -> str:
+        sent = self._broadcast(_as_tensor(text.encode().ljust(longest)), self.ranks)
+        return sent.numpy().tobytes().decode()
 
     def bytes_from_first(self, payload: bytes, ranks: Sequence[int]) -> bytes:
         """The payload of `ranks[0]`. Only `ranks` take part."""
@@ -80,24 +92,49 @@ class Collectives:
         content = _as_tensor(payload if self.rank == ranks[0] else bytes(size))
         return self._broadcast(content, ranks).numpy().tobytes()
 
-    def mean(self, values: Tensor) -> Tensor:
-        """The mean over all ranks, in float32 or wider, bitwise the same on each."""
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all ranks, in float32 or wider, bitwise the same on each. After a gather."""
         dtype = torch.promote_types(values.dtype, torch.float32)
         total = values.to(self._carrier(values.device), dtype, copy=True).contiguous()
         with self._explained():
             dist.all_reduce(total, group=self.group)
         self.bytes_exchanged += total.nbytes
-        return total.div_(len(self.ranks)).to(values.device)
+        return total.to(values.device)
 
-    def total(self, row: Tensor) -> Tensor:
-        """The sum of the ranks' rows, without waiting for a device. After a gather."""
-        if self.alone:
-            return row
-        return self._all_gather(row.to(self._carrier(row.device)), self.group).sum(0).to(row.device)
+    def mean(self, values: Tensor) -> Tensor:
+        return self.total(values).div_(len(self.ranks))
 
     def copy_first(self, values: Tensor, ranks: Sequence[int]) -> None:
         """Overwrite a contiguous tensor with that of `ranks[0]`, among `ranks`. After a gather."""
-        values.copy_(self._broadcast(values.to(self._carrier(values.device)), ranks, self.group))
+        values.copy_(self._broadcast(values, ranks, self.group))
+
+    def all_to_all(
+        self,
+        sent: Mapping[int, list[Tensor]],
+        received: Mapping[int, list[Tensor]],
+        dtype: torch.dtype,
+    ) -> None:
+        """Send each rank its tensors, and fill those that it sends. After a gather."""
+        device = self._carrier(self._weights_device or torch.device("cpu"))
+
+        def buffer_for(
+            tensors: Mapping[int, list[Tensor]],
+        ) -> tuple[Tensor, list[int], Iterator[Any]]:
+            lists = [tensors.get(rank, []) for rank in self.ranks]
+            sizes, each = [sum(map(Tensor.numel, x)) for x in lists], [t for x in lists for t in x]
+            buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
+            parts = buffer.split_with_sizes([tensor.numel() for tensor in each])
+            return buffer, sizes, zip(each, parts, strict=True)
+
+        outgoing, sizes_out, pairs = buffer_for(sent)
+        for tensor, part in pairs:
+            part.view_as(tensor).copy_(tensor)
+        incoming, sizes_in, pairs = buffer_for(received)
+        with self._explained():
+            dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, group=self.group)
+        for tensor, part in pairs:
+            tensor.copy_(part.view_as(tensor))
+        self.bytes_exchanged += incoming.nbytes
 
     def _carrier(self, device: torch.device) -> torch.device:
         """The nearest device whose tensors the user's group can send."""
@@ -105,7 +142,7 @@ class Collectives:
         choices = (device, self.group.bound_device_id, self._weights_device)
         return next((d for d in choices if d and d.type in types), torch.device(types[0]))
 
-    def _call_roll(self, row: NDArray[np.float64]) -> NDArray[np.float64] | None:
+    def _call_roll(self, row: Array) -> Array | None:
         """The ranks' rows, if they were short enough to go along."""
         mine, fits = np.zeros(ROLL_CALL_SIZE), len(row) + 4 <= ROLL_CALL_SIZE
         mine[:4] = *self._point, self._serial, len(row)
@@ -122,65 +159,80 @@ class Collectives:
         self._all_here = True
         return rows[:, 4 : 4 + len(row)] if fits else None
 
-    def _all_gather(self, row: Tensor, group: Any = None) -> Tensor:
-        rows = [torch.empty_like(row) for _ in self.ranks]
+    def _all_gather(self, row: Tensor) -> Tensor:
         with self._explained():
-            dist.all_gather(rows, row, group=group or _private_group(self.group))
+            group = _private_group(self.group)
+            row = row.to(self._carrier(row.device)) if group is self.group else row
+            rows = [torch.empty_like(row) for _ in self.ranks]
+            dist.all_gather(rows, row, group=group)
         self.bytes_exchanged += row.nbytes * len(rows)
-        return torch.stack(rows)
+        return torch.stack(rows).cpu()
 
     def _broadcast(self, values: Tensor, ranks: Sequence[int], group: Any = None) -> Tensor:
         first, *others = map(self.ranks.index, ranks)
         with self._explained():
             group = group or _private_group(self.group)
+            carried = values.to(self._carrier(values.device)) if group is self.group else values
             if len(ranks) == len(self.ranks):
-                dist.broadcast(values, group=group, group_src=first)
+                dist.broadcast(carried, group=group, group_src=first)
+            elif group is self.group and tuple(ranks) in self._subgroups:
+                dist.broadcast(carried, ranks[0], self._subgroups[tuple(ranks)])
             elif self.rank == ranks[0]:
                 # Point to point, because making a sub-group would need every rank of the world.
                 for other in others:
-                    dist.send(values, group=group, group_dst=other)
+                    dist.send(carried, group=group, group_dst=other)
             else:
-                group.recv([values], first, 0).wait()
+                group.recv([carried], first, 0).wait()
         self.bytes_exchanged += values.nbytes
-        return values
+        return carried.to(values.device)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except torch.OutOfMemoryError:
+            raise
         # torch's own logging of a failure raises the last two for a group that it does not know.
         except (RuntimeError, ValueError, TypeError) as error:
-            network = " If all do, set GLOO_SOCKET_IFNAME to an interface that joins the hosts."
             raise RuntimeError(
                 f"aadl_dist: rank {self.rank} waited in vain for the others at "
                 f"{_place(self._point)}. {LIKELY_CAUSES}"
-                + network
-                * (self.group not in _private_groups)
             ) from error
 
 
 def _private_group(group: Any) -> Any:
-    """Gloo, whose timeouts can be caught. Not `new_group`, which needs every rank of the world."""
+    """Gloo, whose timeouts can be caught. The user's own group where gloo cannot start."""
     if group not in _private_groups:
         backend = group._get_backend(group._device_types[0])
         timeout = getattr(getattr(backend, "options", None), "_timeout", None)
-        if timeout is None:
-            return group  # MPI's has no store to meet through
-        store, rank = dist.distributed_c10d._get_process_group_store(group), group.rank()
-        # A store can outlive its groups, and then still holds their addresses.
-        own = dist.PrefixStore(f"aadl_dist/{store.add(f'aadl_dist/rank{rank}', 1)}", store)
-        timeout *= TIMEOUT_SHARE
-        earlier = store.timeout  # type: ignore[attr-defined]
-        store.set_timeout(timeout)
-        try:
-            private: Any = dist.ProcessGroupGloo(own, rank, group.size(), timeout)
-        finally:
-            store.set_timeout(earlier)
-        # torch 2.6 looks a group's ranks up even when it is given the rank within the group.
-        known_ranks = dist.distributed_c10d._world.pg_group_ranks
-        _private_groups[group], known_ranks[private] = private, known_ranks[group]
-        weakref.finalize(group, known_ranks.pop, private, None)
-    return _private_groups[group]
+        # MPI's has neither a timeout nor a store to meet through.
+        _private_groups[group] = timeout and _start_gloo(group, timeout * TIMEOUT_SHARE)
+    return _private_groups[group] or group
+
+
+def _start_gloo(group: Any, timeout: timedelta) -> Any:
+    """None, on all ranks, if it fails on any."""
+    shared, rank = dist.distributed_c10d._get_process_group_store(group), group.rank()
+    # A store can outlive its groups, and then still holds their addresses.
+    store = dist.PrefixStore(f"aadl_dist/{shared.add(f'aadl_dist/rank{rank}', 1)}", shared)
+
+    def meet(stage: str) -> None:
+        if store.add(stage, 1) == group.size():
+            store.set(f"all {stage}", "yes")
+        store.wait([f"all {stage}"], timeout + CONNECTING * (stage == "tried"))
+
+    meet("arrived")
+    private: Any = None
+    with suppress(RuntimeError, AttributeError):  # the latter if torch was built without gloo
+        private = dist.ProcessGroupGloo(store, rank, group.size(), min(timeout, CONNECTING))
+    store.add("failed", private is None)
+    meet("tried")
+    if store.add("failed", 0):
+        logging.getLogger("aadl_dist").info("gloo cannot start: using the job's own group")
+        return None
+    private._set_default_timeout(timeout)
+    register_twin(private, group)
+    return private
 
 
 def _place(point: Any) -> str:

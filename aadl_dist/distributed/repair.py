@@ -16,7 +16,7 @@ from aadl_dist.distributed.layouts.base import Layout, Ranks
 from aadl_dist.distributed.topology import Topology
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.checksums import exact_digest
-from aadl_dist.storage.shards import local_tensor, overwrite, real_view, shaped_in_place
+from aadl_dist.storage.shards import local_tensor, overwrite, real_view, shaped_like
 
 # Replicas this far from their mean, as a share of their weights' length, share no past.
 UNRELATED = 0.1
@@ -71,7 +71,7 @@ def copy_from_first(layout: Layout, topology: Topology, model: nn.Module | None)
     for _, parameter, axes in stepped:
         if axes:
             _sync_state(collectives, layout.local_optimizer.state, parameter, axes)
-    topology.declare_counters_equal()
+    topology.unequal_steps = False
 
 
 def start_as_one(layout: Layout, collectives: Collectives) -> bool:
@@ -131,7 +131,7 @@ def _sync_state(collectives: Collectives, state: Any, parameter: Tensor, axes: l
         for key, value in state.get(parameter, {}).items()
     }
     entry = {
-        key: shaped_in_place(parameter, value) if is_sharded else value
+        key: shaped_like(parameter, value) if is_sharded else value
         for key, (value, is_sharded) in from_first(
             collectives, described, axes, parameter.device
         ).items()

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 
+from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.distributed.repair import start_as_one
@@ -33,6 +35,18 @@ DRIFT_WARNING = (
     "changed on one rank. check_replicas(optimizer) names the first difference, and "
     "sync_replicas(optimizer) repairs it. If they are meant to train apart, pass local_sgd=True."
 )
+SHARED_GRADIENTS_WARNING = (
+    "aadl_dist: local_sgd=True, but the replicas have not trained apart since the last sync. DDP "
+    "averages their gradients at every step: drop the one or the other. Without DDP, give each "
+    "rank data of its own."
+)
+
+
+@dataclass
+class Relations:
+    began_equal: bool = False  # all ranks were replicas at the first step
+    found_apart: bool = False  # local SGD has switched itself on
+    bytes_exchanged: int = 0
 
 
 class Replicas:
@@ -40,8 +54,7 @@ class Replicas:
         check_cooperation(layout, options)
         self._layout, self._options = layout, options
         self._topology: Topology | None = None
-        self._began_equal = False  # all ranks were replicas at the first step
-        self._found_apart = False  # local SGD has switched itself on
+        self._began_equal = self._found_apart = self._has_parted = False
         self._drifted = False
         self._world: Any = None
         self._earlier_bytes = 0
@@ -69,7 +82,7 @@ class Replicas:
 
     @property
     def are_apart(self) -> bool:
-        return self.train_apart and not self.topology.collectives.alone
+        return self.train_apart and not self.are_absent
 
     @property
     def have_own_rates(self) -> bool:
@@ -100,11 +113,11 @@ class Replicas:
     def start(self, warn: Warn) -> bool:
         """Whether the weights had to be replaced by the first rank's."""
         topology = self.topology
-        if unequal := topology.unequal_counters:
+        if topology.unequal_steps:
             self.forget_handshake()
             raise RuntimeError(
-                f"aadl_dist: ranks resumed from different points (their {unequal[0]} differ): "
-                "load the optimizer's checkpoint on every rank"
+                "aadl_dist: ranks resumed from different points (their steps differ): load the "
+                "optimizer's checkpoint on every rank"
             )
         self._began_equal = topology.all_are_replicas and not topology.collectives.alone
         unequal_starts = topology.has_newcomers and topology.distinct_weights > 1
@@ -136,47 +149,50 @@ class Replicas:
         may_merge = topology.distinct_weights > 1 and not topology.all_are_replicas
         return topology.plain_checksum() if may_merge else 0
 
-    def have_merged(self, identities: Any) -> bool:
-        """Whether ranks that began unlike have been made equal, as wrapping in DDP does."""
-        return identities[0] > 0 and len(set(identities)) < self.topology.distinct_weights
+    def merge(self, identities: Array) -> bool:
+        """Whether ranks that began unlike have been made equal, as wrapping in DDP does.
 
-    def note_merge(self, identities: Any) -> None:
-        """They stay replicas even if unequal optimizer states have parted them again since."""
-        self._began_equal = len(set(identities)) == 1
-        self.forget_handshake()
+        They stay replicas even if unequal optimizer states have parted them again since.
+        """
+        if merged := identities[0] > 0 and len(set(identities)) < self.topology.distinct_weights:
+            self._began_equal = len(set(identities)) == 1
+            self.forget_handshake()
+        return bool(merged)
 
-    def follow_drift(self, tokens: Any, vectors: Vectors, warn: Warn) -> bool:
+    def drift(self, tokens: Array, vectors: Vectors, warn: Warn) -> bool:
         """Whether the replicas are equal again after a time apart, unlike their histories."""
         had_drifted, self._drifted = self._drifted, sum(map(int, tokens)) % DIGEST_MODULUS > 0
         automatic = self._options.distributed and self._options.local_sgd is None
         if self._drifted and automatic and self.topology.all_are_replicas:
             logging.getLogger("aadl_dist").info("replicas train apart: switching local SGD on")
             self._found_apart, self._drifted = True, False
-            self.average(vectors)
-            return True
+            return self.average(vectors)
         if self._drifted:
             warn(DRIFT_WARNING)
         return had_drifted and not self._drifted
 
-    def average(self, vectors: Vectors, is_sound: bool = True) -> None:
-        """Skipped on all ranks unless each says that its weights are sound."""
-        collectives, groups = self.topology.collectives, self._layout.local_optimizer.param_groups
-        if collectives.alone:
-            return
-        moving = [not has_zero_rate(groups[b.group], read_device=True) for b in vectors.buckets]
-        rows = collectives.all_gather([is_sound, *moving])
-        if rows[:, 0].all():
-            for bucket, is_moving in zip(vectors.buckets, rows[:, 1:].max(0), strict=True):
-                # The mean of equal numbers can round to another, which would move frozen weights.
-                if is_moving:
-                    bucket.map_weights(collectives.mean)
+    def average(self, vectors: Vectors, warn: Warn | None = None) -> bool:
+        """Give all ranks their mean, unless some rank's weights are not finite."""
+        collectives = self.topology.collectives
+        groups = (self._layout.groups[bucket.group] for bucket in vectors.buckets)
+        moving = [not has_zero_rate(group, read_device=True) for group in groups]
+        checks = warn and self._options.local_sgd and not self._has_parted and any(moving)
+        checksum = self.topology.plain_checksum() if checks else 0
+        rows = collectives.all_gather([vectors.weights_are_finite(), checksum, *moving])
+        self._has_parted |= len(set(rows[:, 1])) > 1
+        if warn and checks and not self._has_parted:
+            warn(SHARED_GRADIENTS_WARNING)
+        # The mean of equal numbers can round to another, which would move frozen weights.
+        for bucket, is_moving in zip(vectors.buckets, rows[:, 2:].max(0), strict=True):
+            if is_moving and rows[:, 0].all():
+                bucket.map_weights(collectives.mean)
+        return bool(rows[:, 0].all())
 
-    def save(self) -> dict[str, Any]:
-        flags = {"began_equal": self._began_equal, "found_apart": self._found_apart}
-        return {**flags, "bytes_exchanged": self.bytes_exchanged}
+    def save(self) -> Relations:
+        return Relations(self._began_equal, self._found_apart, self.bytes_exchanged)
 
-    def load(self, saved: dict[str, Any]) -> None:
-        self._began_equal = saved.get("began_equal", self._began_equal)
+    def load(self, saved: Relations | None) -> None:
+        saved = saved or Relations(self._began_equal)
+        self._began_equal, self._found_apart = saved.began_equal, saved.found_apart
+        self._earlier_bytes += saved.bytes_exchanged - self.bytes_exchanged
         self._drifted = False
-        self._found_apart = saved.get("found_apart", False)
-        self._earlier_bytes += saved.get("bytes_exchanged", 0) - self.bytes_exchanged

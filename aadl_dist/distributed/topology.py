@@ -24,7 +24,6 @@ class Greeting(NamedTuple):
     """Where a rank's run stands."""
 
     steps: int
-    attempts: int
     momentum: float
     is_idle: bool  # all its rates are 0
     is_new: bool  # it has not trained one model with these ranks so far
@@ -55,7 +54,7 @@ class Topology:
                     f"rank {self.collectives.ranks[0]}, and this rank "
                     f"({self.collectives.rank}) has {value}"
                 )
-        self.unequal_counters = [n for n in ("steps", "attempts") if self._unlike_first(table[n])]
+        self.unequal_steps = bool(self._unlike_first(table["steps"]))
         self.has_newcomers = bool(table["is_new"].any())
         self.count_was_lost = bool(table["lost_count"].any())
         self.momentum = float(table["momentum"].max())
@@ -77,9 +76,6 @@ class Topology:
             raise ValueError("local_sgd needs the same parameter shapes on every rank")
         self.plain_replicas = self.collectives.ranks
         self.lone_ranks: list[int] = []
-
-    def declare_counters_equal(self) -> None:
-        self.unequal_counters = []
 
     def note_start(self) -> None:
         """A later load keeps this handshake, but is no news of the same kind."""
@@ -212,7 +208,8 @@ def group_for(layout: Layout, options: Options) -> Any:
 def collectives_for(layout: Layout, options: Options) -> Collectives:
     first = next(parameters_of(layout.global_optimizer), None)
     try:
-        return Collectives(group_for(layout, options), None if first is None else first.device)
+        device = None if first is None else first.device
+        return Collectives(group_for(layout, options), device, layout.subgroups)
     except (KeyError, ValueError) as error:
         raise RuntimeError(
             "aadl_dist: the optimizer's process group has been destroyed. Call "

@@ -1,15 +1,15 @@
 """Keeping the vectors in step with the parameters, which may be added, frozen, moved or loaded."""
 
-import logging
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from aadl_dist.distributed.exchange import is_flat
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.methods.base import Method
+from aadl_dist.engine.method import Method
 from aadl_dist.optimizers import parameters_of
-from aadl_dist.options import Options
 from aadl_dist.report import size_as_text
 from aadl_dist.storage.shards import Shard, local_tensor
 from aadl_dist.storage.vectors import STAGE, Vector, Vectors, bytes_needed
@@ -23,36 +23,41 @@ class HistoryTooLarge(NoRoomForHistory, torch.OutOfMemoryError):
     """Gives the size, and the options that shrink it."""
 
 
-class DtypeUnsupported(NoRoomForHistory, ValueError):
-    """Names the option and the device."""
+class Unsuitable(NoRoomForHistory, ValueError):
+    """Names the option that this device or layout cannot serve."""
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def _is_out_of_memory(error: RuntimeError | MemoryError) -> bool:
     """The CPU's and MPS's allocators raise a bare RuntimeError."""
-    words = isinstance(error, RuntimeError) and str(error).lower()
-    named = words and any(w in words for w in ("out of memory", "allocate memory", "bad_alloc"))
-    return bool(named) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    named = any(w in str(error).lower() for w in ("out of memory", "allocate memory", "bad_alloc"))
+    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def check_dtype(options: Options, weights: Iterable[Tensor]) -> None:
-    """Apple's GPUs have no float64."""
-    if options.history_dtype != torch.float64:
-        return
+def _check(method: Method, weights: Iterable[Tensor], are_flat: bool) -> None:
+    options = method.options
+    if are_flat and method.needs_shapes:
+        raise Unsuitable(
+            f"acceleration_type={options.acceleration_type!r} needs the weights' shapes, which the "
+            "flat shards of FSDP1 and DeepSpeed have lost. Shard with fully_shard (FSDP2) or "
+            "ZeroRedundancyOptimizer, or keep only the average with acceleration_type='identity'."
+        )
     homes = {options.history_device or weight.device for weight in weights}
     for device in filter(None, {*homes, options.compute_device}):
         try:
-            torch.empty(0, dtype=torch.float64, device=device)
-        except TypeError as error:
+            torch.empty(0, dtype=options.history_dtype, device=device)
+        except TypeError as error:  # Apple's GPUs have no float64
             allowed = (
                 f"None on {device}, which has no float64, unless history_device and "
                 "compute_device are 'cpu'"
             )
-            raise DtypeUnsupported(options.complaint("history_dtype", allowed)) from error
+            raise Unsuitable(options.complaint("history_dtype", allowed)) from error
 
 
 class Memory:
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, layout: Layout) -> None:
+        _check(method, parameters_of(layout.local_optimizer), layout.has_flat_shards)
         self._method = method
+        self._exports = WeakIdKeyDictionary()  # from a state dict's checksums to what it aliases
         self.vectors: Vectors | None = None
         self.trainable = ""  # a digit per parameter when the vectors were made; empty if unknown
         self._outline: object = None  # of the parameters that the vectors were last seen to cover
@@ -61,16 +66,17 @@ class Memory:
     def allocate(self, shards: Sequence[Shard]) -> Vectors:
         method = self._method
         needs = dict(method.needs)
-        needs.setdefault(method.shown, Vector("wide", is_position=True))
         home = method.options.history_device
         # The method and the average would each fetch the weights, and more than once.
         if method.shown == "average" and any(home not in (None, s.device) for s in shards):
             needs[STAGE] = Vector("exact", is_saved=False)
-        check_dtype(method.options, (shard.parameter for shard in shards))
+        _check(method, (shard.parameter for shard in shards), any(map(is_flat, shards)))
         try:
-            return Vectors(shards, needs, method.allocate_extras(shards), method.options)
+            vectors = Vectors(shards, needs, method.options)
+            vectors.extras = method.allocate_extras(vectors)
+            return vectors
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if not _is_out_of_memory(error):
                 raise
         # Outside the handler, whose traceback would keep what was allocated.
         size = size_as_text(bytes_needed(shards, needs, method.options))
@@ -82,7 +88,17 @@ class Memory:
 
     def adopt(self, vectors: Vectors | None, trainable: str = "") -> None:
         self.vectors, self.trainable, self._outline = vectors, trainable, None
-        self._method.bind(vectors)
+
+    def note_export(self, checksums: Tensor, vectors: Vectors) -> None:
+        self._exports[checksums] = vectors
+
+    def aliased_by(self, checksums: object) -> Vectors | None:
+        return self._exports.get(checksums) if isinstance(checksums, Tensor) else None
+
+    def expire_exports(self) -> None:
+        """A state dict aliases the vectors, so one kept past a change must not pass for valid."""
+        while self._exports:
+            local_tensor(self._exports.popitem()[0]).add_(1)
 
     def start(self, layout: Layout) -> None:
         """Take the memory now, unless a checkpoint has brought it."""
@@ -104,7 +120,6 @@ class Memory:
         vectors = self.allocate(shards)
         vectors.fill_missing()
         self.adopt(vectors, trainable)
-        logging.getLogger("aadl_dist").debug("allocated a history of %d bytes", vectors.nbytes)
         return True
 
     def usable_vectors(self, layout: Layout, despite_growth: bool = False) -> Vectors | None:
@@ -134,13 +149,18 @@ class Memory:
         ]
         if len(shards) != len(old.shards) or not old.covers(unmoved):
             return False
-        new, state = self.allocate(shards), self._method.save()
-        for targets, sources in (new.slots(), old.slots()), (new.extra_slots(), old.extra_slots()):
+        new = self.allocate(shards)
+        for targets, sources in (
+            (new.slots(), old.slots()),
+            (new.extras.slots(), old.extras.slots()),
+        ):
             for key, views in targets.items():
+                for name in views.keys() - sources.get(key, {}).keys():
+                    del views[name]
                 for name, view in views.items():
                     local_tensor(view).copy_(local_tensor(sources[key][name]))
         self.adopt(new, self.trainable)
-        self._method.load(state)
+        self._method.resume(new)
         return True
 
 

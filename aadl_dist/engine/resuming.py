@@ -12,6 +12,7 @@ from aadl_dist.engine.swapping import Raw
 from aadl_dist.storage.checksums import element_checksums
 from aadl_dist.storage.shards import real_view
 from aadl_dist.storage.vectors import Vectors
+from aadl_dist.workarounds import before_any_forward
 
 
 class Resumption:
@@ -31,8 +32,11 @@ class Resumption:
     def belongs_to_weights(self, layout: Layout) -> bool:
         if self.raw is not None:
             return self.holds_raw(layout)
-        # An optimizer with an eval mode rewrites the weights on leaving it.
-        return self._matched_at_load or self._modes != _modes(layout) or self._matches(layout)
+        return self._matched_at_load or self.has_left_eval_mode(layout) or self._matches(layout)
+
+    def has_left_eval_mode(self, layout: Layout) -> bool:
+        """An optimizer that has one, as schedule-free ones do, then rewrites the weights."""
+        return self._modes != _modes(layout)
 
     def holds_raw(self, layout: Layout) -> bool:
         return self.raw is not None and _all_equal(layout, self.raw.weights, lambda w: w)
@@ -48,7 +52,9 @@ class Resumption:
         for parameter in (shard.parameter for shard in vectors.shards):
             if id(parameter) in self.raw.weights:
                 if self.lacks_shown:
-                    slots[id(parameter)][shown].copy_(real_view(parameter))
+                    slot, blend = slots[id(parameter)][shown], self.raw.blend
+                    slot.copy_(real_view(parameter))
+                    slot.lerp_(self.raw.weights[id(parameter)].to(slot), blend / (blend - 1))
                 real_view(parameter).copy_(self.raw.weights[id(parameter)])
         # Raw weights that equal the averaged ones match again after the first training forward.
         if changes or not self._statistics_are_back:
@@ -62,15 +68,14 @@ class Resumption:
         """Once, and while this lives: at the first module with one of these parameters, or any."""
         passed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-        @torch.compiler.disable
-        def hook(module: nn.Module, _: object) -> None:
+        def hook(module: nn.Module) -> None:
             if torch.is_grad_enabled() and module not in passed:
                 passed.add(module)
                 if any(keys is None or id(p) in keys for p in module.parameters()):
                     handle.remove()
                     action()
 
-        handle = nn.modules.module.register_module_forward_pre_hook(hook)
+        handle = before_any_forward(hook)
         weakref.finalize(self, handle.remove)
 
     def _matches(self, layout: Layout) -> bool:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from aadl_dist.engine.buffers import is_statistic
 from aadl_dist.storage.shards import local_tensor, overwrite
+from aadl_dist.workarounds import before_any_forward
 
 
 def keep_attribute(restore: ExitStack, owner: object, name: str) -> None:
@@ -21,12 +21,8 @@ def keep_buffers(restore: ExitStack, module: nn.Module) -> None:
     """The module's own, and not its children's."""
     attributes = {name: value for name, value in vars(module).items() if _is_plain(name, value)}
     restore.callback(_put_buffers_back, module, dict(module._buffers), attributes)
-    # A cache that is filled in place goes back with its counters.
-    counters = {name: value for name, value in attributes.items() if type(value) is int}
-    for name, buffer in module.named_buffers(recurse=False):
+    for buffer in module.buffers(recurse=False):
         _keep_values(restore, buffer)
-        if counters and not (is_statistic(name) or buffer.is_inference()):
-            restore.callback(_put_counters_back, module, counters, buffer, buffer._version)
 
 
 class ModuleSnapshot:
@@ -40,8 +36,7 @@ class ModuleSnapshot:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        hook = torch.compiler.disable(lambda module, _: self._keep_module(module))
-        with nn.modules.module.register_module_forward_pre_hook(hook), warnings.catch_warnings():
+        with before_any_forward(self._keep_module), warnings.catch_warnings():
             # It warns that the hook fires twice for a compiled module, which is harmless here.
             warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)`")
             yield
@@ -100,13 +95,6 @@ def _put_buffers_back(
     for name, buffer in buffers.items():
         now[name] = buffer
     vars(module).update(attributes)
-
-
-def _put_counters_back(
-    module: nn.Module, counters: dict[str, Any], buffer: Tensor, version: int
-) -> None:
-    if buffer._version != version:
-        vars(module).update(counters)
 
 
 def _is_plain(name: str, value: object) -> bool:

@@ -24,6 +24,7 @@ class Raw(NamedTuple):
 
     weights: dict[int, Tensor]
     buffers: Named
+    blend: float  # their share in the weights that are shown
     model: nn.Module | None = None
 
     @property
@@ -39,9 +40,14 @@ class Raw(NamedTuple):
 
 @contextmanager
 def swapped_in(
-    vectors: Vectors, name: str, statistics: Named, layout: Layout, model: nn.Module | None
+    vectors: Vectors,
+    name: str,
+    blend: float,
+    statistics: Named,
+    layout: Layout,
+    model: nn.Module | None,
 ) -> Iterator[Raw]:
-    """This rank's shards hold the vector `name`, and the model the given statistics."""
+    """The shards hold their blend with the vector `name`, and the model the given statistics."""
     parameters = [shard.parameter for shard in vectors.shards]
     modules = [] if model is None else list(model.modules())
     # Such as an adapter, which merges itself into a frozen weight in eval mode.
@@ -66,13 +72,13 @@ def swapped_in(
                     restore.callback(_raw_buffers.pop, model)
                 buffers = _raw_buffers[model]
             for bucket in vectors.buckets:
-                bucket.load_weights(name)
+                bucket.load_weights(name, blend)
             # With everything frozen, the user is only evaluating.
             if any(p.requires_grad for p in parameters_of(layout.global_optimizer)):
                 _write_all([(p, values) for p, values in kept if not p.requires_grad])
             write_buffers(statistics_of(model), statistics)
             torch.clear_autocast_cache()
-        yield Raw({id(p): values for p, values in kept if id(p) in ours}, buffers, model)
+        yield Raw({id(p): values for p, values in kept if id(p) in ours}, buffers, blend, model)
 
 
 def _close_in_training_mode(restore: ExitStack, rewriters: list[nn.Module]) -> None:

@@ -63,7 +63,24 @@ class Trial:
     _collectives: Collectives
     _model: nn.Module | None
 
-    def measure(self) -> float | None:
+    def judge(self, move: Callable[[], None], undo: Callable[[], None]) -> str | None:
+        """Make the move, and take it back unless the loss falls. Returns why it did not stay."""
+        self._layout.publish()
+        if (before := self._measure()) is None:
+            return "no_loss"
+        failure: str | None = "raised"
+        try:
+            move()
+            self._layout.publish()
+            after = self._measure()
+            failure = "no_loss" if after is None else None if after < before else "rejected"
+        finally:
+            if failure:
+                undo()
+                self._layout.publish()
+        return failure
+
+    def _measure(self) -> float | None:
         """None if no rank has a loss. If any rank raises, all do."""
         failure = loss = None
         try:

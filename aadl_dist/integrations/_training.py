@@ -17,7 +17,10 @@ from aadl_dist.integrations._weights import WeightsAside
 class Training:
     """A callback's options, and the model and optimizers of its latest run."""
 
-    def __init__(self, use_averaged_weights: bool, options: dict[str, Any]) -> None:
+    def __init__(
+        self, kind: str | None, use_averaged_weights: bool, options: dict[str, Any]
+    ) -> None:
+        options = options if kind is None else {"acceleration_type": kind, **options}
         if not isinstance(use_averaged_weights, bool):
             raise TypeError(
                 f"use_averaged_weights must be True or False, got {use_averaged_weights!r}"
@@ -59,6 +62,7 @@ class Training:
             f"aadl_dist/{index}/{name}" if numbered else f"aadl_dist/{name}": float(value)
             for index, optimizer in enumerate(self.optimizers)
             for name, value in stats(optimizer).as_metrics().items()
+            if value or not name.startswith("skipped_")
         }
 
     def call_with_average(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

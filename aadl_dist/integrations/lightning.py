@@ -17,6 +17,7 @@ class AccelerationCallback(Callback):
     """Accelerates the optimizers of each `fit`, and logs their `stats` under "aadl_dist/".
 
     Args:
+        acceleration_type: As for `accelerate`. On mini-batches, take "preconditioned".
         use_averaged_weights: Validation, checkpoints and the model left by `fit` have the averaged
             weights. Beside one of Lightning's own averaging callbacks, they have that one's.
         **options: Those of `accelerate`, where `model` defaults to the LightningModule. An
@@ -26,8 +27,14 @@ class AccelerationCallback(Callback):
         TypeError, ValueError: An option is bad.
     """
 
-    def __init__(self, *, use_averaged_weights: bool = True, **options: Any) -> None:
-        self._training = Training(use_averaged_weights, options)
+    def __init__(
+        self,
+        acceleration_type: str | None = None,
+        *,
+        use_averaged_weights: bool = True,
+        **options: Any,
+    ) -> None:
+        self._training = Training(acceleration_type, use_averaged_weights, options)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # The average of an interrupted run says nothing of the weights that this stage may load.

@@ -8,8 +8,8 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
-from aadl_dist.distributed.layouts.heap import search_heap
 from aadl_dist.integrations._training import Training, reroute
+from aadl_dist.workarounds import callers
 
 __all__ = ["AccelerationCallback"]
 
@@ -20,6 +20,7 @@ class AccelerationCallback(TrainerCallback):
     """Accelerates the optimizer of each `train`, and logs its `stats` under "aadl_dist/".
 
     Args:
+        acceleration_type: As for `accelerate`. On mini-batches, take "preconditioned".
         use_averaged_weights: Evaluation, checkpoints and the model left by `train` have the
             averaged weights.
         **options: Those of `accelerate`, where `model` defaults to the Trainer's. An optimizer
@@ -29,13 +30,19 @@ class AccelerationCallback(TrainerCallback):
         TypeError, ValueError: An option is bad.
     """
 
-    def __init__(self, *, use_averaged_weights: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        acceleration_type: str | None = None,
+        *,
+        use_averaged_weights: bool = True,
+        **options: Any,
+    ) -> None:
         if options.get("safeguard") is True:
             raise ValueError(
                 "safeguard must be None, False or a callable that returns the loss, got True: "
                 "Trainer passes the optimizer no closure"
             )
-        self._training = Training(use_averaged_weights, options)
+        self._training = Training(acceleration_type, use_averaged_weights, options)
         self._loads_optimizer_with_best = False
 
     def on_init_end(
@@ -90,8 +97,7 @@ class AccelerationCallback(TrainerCallback):
 
 
 def _trainer_of(state: TrainerState) -> Any:
-    """Callbacks are given its parts, none of which refers back to it."""
-    for trainer in search_heap(lambda kind: issubclass(kind, Trainer)):
-        if vars(trainer).get("state") is state:
+    for frame in callers():
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer) and trainer.state is state:
             return trainer
     raise RuntimeError("aadl_dist: AccelerationCallback works only in a transformers.Trainer")

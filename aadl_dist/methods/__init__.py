@@ -1,16 +1,22 @@
-"""The acceleration types. Each is a `Method` in a file of its own here, found by its `name`."""
+"""The acceleration types, by the names that `accelerate` takes."""
 
-import importlib
-import pkgutil
-
-from aadl_dist.methods.base import Method
+from aadl_dist.engine.method import Method
+from aadl_dist.methods.anderson.auto import Auto
+from aadl_dist.methods.anderson.textbook import ByGram, ByQr, MovingAverage
+from aadl_dist.methods.identity import Identity
+from aadl_dist.methods.outer_nesterov import OuterNesterov
+from aadl_dist.methods.preconditioned import Preconditioned
+from aadl_dist.methods.quasi_newton.method import QuasiNewton
 from aadl_dist.options import Options
 
 METHODS: dict[str, type[Method]] = {
-    item.name: item
-    for module in pkgutil.iter_modules(__path__)
-    for item in vars(importlib.import_module(f"{__name__}.{module.name}")).values()
-    if isinstance(item, type) and issubclass(item, Method) and "name" in vars(item)
+    "auto": Auto,
+    "preconditioned": Preconditioned,
+    "quasi_newton": QuasiNewton,
+    "outer_nesterov": OuterNesterov,
+    "identity": Identity,
+    "anderson": ByQr,
+    "anderson_normal_equation": ByGram,
 }
 
 
@@ -19,7 +25,7 @@ def method_for(options: Options) -> Method:
     if not (isinstance(kind, str) and kind in METHODS):
         error = ValueError if isinstance(kind, str) else TypeError
         raise error(options.complaint("acceleration_type", f"one of {tuple(METHODS)}"))
-    for other in METHODS.values():
-        for name in (n for n in other.own_options if n not in METHODS[kind].own_options):
-            options.refuse(name, None, f"since it belongs to {other.name!r}")
-    return METHODS[kind].create(options)
+    for owner, other in METHODS.items():
+        for name in other.own_options if owner != kind else ():
+            options.refuse(name, None, f"since it belongs to {owner!r}")
+    return (MovingAverage if kind == "identity" and options.average else METHODS[kind])(options)

@@ -1,24 +1,23 @@
-"""No jumps: only the running average, local SGD, and AADL's moving average if asked for."""
+"""No jumps: only the running average, and local SGD if asked for."""
 
-from typing import Any
-
-from aadl_dist.methods.base import Method, Proposal, Step
-from aadl_dist.methods.secant import Decision, SecantMethod
-from aadl_dist.methods.window import Array
-from aadl_dist.options import Options
+from aadl_dist.engine.step import Step
+from aadl_dist.methods.periodic import Periodic
 
 
-class Identity(Method):
-    name = saved_as = "identity"
+class Identity(Periodic):
+    saved_as = "identity"
 
-    @classmethod
-    def create(cls, options: Options) -> Method:
-        return MovingAverage(options) if options.average else cls(options)
+    def after(self, step: Step) -> None:
+        if self.stores(step) and self.average_in(step):
+            step.count("nothing", "off")
 
-    def propose(self, summaries: Array, step: Step) -> Proposal:
-        return Proposal("nothing", "off") if step.is_finite else Proposal("non_finite", "diverged")
-
-
-class MovingAverage(SecantMethod):
-    def extrapolate(self, *_: Any, **__: Any) -> Decision:
-        return Decision("nothing", "off")
+    def average_in(self, step: Step) -> bool:
+        """Store the iterate. Whether that was an attempt, and found all well."""
+        iterate, rows = self.store_iterate(step), None
+        if iterate.is_attempt:
+            rows = self.exchange(step, iterate, [step.vectors.weights_are_finite()])
+        if rows is not None and not rows.all():
+            self.give_up(step, iterate)
+            return False
+        self.update_average(step, iterate)
+        return rows is not None

@@ -5,160 +5,152 @@ Under local SGD this is DiLoCo (Douillard et al., 2023).
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aadl_dist.methods.base import Method, Proposal, Step
-from aadl_dist.methods.window import Array
+from aadl_dist.distributed.collectives import Array
+from aadl_dist.distributed.exchange import Exchange
+from aadl_dist.engine.step import Step
+from aadl_dist.methods.periodic import Periodic, Schedule
 from aadl_dist.options import Options
-from aadl_dist.schema import Schema, count, magnitude
-from aadl_dist.storage.chunks import Chunk
 from aadl_dist.storage.vectors import Bucket, Vector
 
 # The rate and the momentum. A mean over replicas is a short and quiet step, which can bear far
 # more momentum than one optimizer's own, whose rate is already tuned.
 UNDER_LOCAL_SGD = (0.7, 0.9)
 OTHERWISE = (0.6, 0.5)
-# A change this many times longer than recent ones, and such a share of the weights, is a load.
-SURPRISE, LOADED_SHARE = 20.0, 0.3
-REACH_DECAY = 0.9
+# Full momentum overshoots in a run's first syncs. So under local SGD it starts from averaging
+# alone, and is 0.5 after this many syncs over the number of other ranks: a mean of more is quieter.
+WARM_UP = 20
 
 
-class OuterNesterov(Method):
-    name = saved_as = "outer_nesterov"
-    schema: ClassVar[Schema] = {"started_at": count, "reach": magnitude}
+@dataclass
+class Outer:
+    started_at: int = 0  # the anchor's first step; 0 while there is none
+    syncs: int = 0  # outer steps since then
+
+
+@dataclass
+class OuterSchedule(Schedule):
+    warms_up: bool = True  # a run that began under format 2 goes on without
+
+
+class OuterNesterov(Periodic):
+    saved_as, State = "outer_nesterov", Outer
     own_options = ("outer_lr", "outer_momentum")
-    moves_restart_average = False
+    schedule: OuterSchedule
 
     def __init__(self, options: Options) -> None:
         options.refuse("relaxation", 1.0, "whose step outer_lr scales")
         options.refuse("reg_acc", 0, "which solves nothing")
         options.refuse("average", False, "which keeps no iterates: use averaged_weights")
         super().__init__(options)
-        self.needs = {"anchor": Vector("exact", is_position=True), "momentum": Vector("compact")}
-        self.summary_size = 4
-        self.restart()
-        self._alike = True
-        self._moved: list[tuple[Bucket, Chunk]] = []
+        self.schedule = OuterSchedule()
+        self.needs |= {"anchor": Vector("exact", is_position=True), "momentum": Vector("compact")}
 
-    @property
-    def has_started(self) -> bool:
-        return self._started_at > 0
+    def before(self, step: Step) -> None:
+        super().before(step)
+        if self.state.started_at in (0, step.number):
+            self._start(step.buckets, step.number)
 
-    def restart(self) -> None:
-        self._started_at, self._reach = 0, 0.0  # the anchor's first step; recent changes' length
-
-    def watches(self, number: int, stores: bool, after_move: bool) -> bool:
-        return not self.has_started
-
-    def before_update(self, step: Step, buckets: Sequence[Bucket]) -> None:
-        self._anchor_here(buckets)
-        self._started_at = step.number
-
-    def record(self, step: Step) -> None:
-        if not self.has_started:
-            self._start_after(step)
-
-    def summarise(self, step: Step) -> Array:
-        """With the squared lengths of the change, the jump that it would bring, and the weights."""
-        total = np.zeros(3)
-        rate, momentum = self._settings(step)
-        for bucket in self._buckets if step.at_sync else ():
-            lengths = []
-            for span, weights in bucket.chunks_of_weights():
-                change, velocity = self._outer_gradient(bucket, span, weights, momentum)
-                jump = change - rate * change.add(velocity, alpha=momentum)
-                lengths += [change.norm(), jump.norm(), weights.to(change).norm()]
-            squares = np.square(torch.stack(lengths).tolist()).reshape(-1, 3)
-            total += step.ranks.share(bucket.sharding) * squares.sum(0)
-        return np.array([self._started_at, *total])
-
-    def propose(self, summaries: Array, step: Step) -> Proposal:
-        if not step.at_sync:
-            return Proposal("nothing", "outer steps")
-        started_at = summaries[:, 0]
-        change, length, size = (math.sqrt(math.fsum(column)) for column in summaries[:, 1:].T)
-        self._alike = bool((summaries == summaries[0]).all())
-        if not math.isfinite(change + length):
-            self.restart()
-            return Proposal("non_finite", "diverged")
-        is_load = 0 < SURPRISE * self._reach < change > LOADED_SHARE * size
-        if is_load or (started_at != started_at[0]).any() or self._started_at > step.number:
-            self._start_after(step)
-            return Proposal("short_history", "starting")
-        if step.number <= self.options.wait_iterations:
-            self._start_after(step)
-            return Proposal("waiting", "starting")
-        self._reach = max(change, REACH_DECAY * self._reach)
-        return Proposal("jump", "outer steps", moves=True, length=length)
-
-    def move(self, step: Step) -> None:
-        """Until `conclude`, the anchor holds the weights from before the move."""
-        rate, momentum = self._settings(step)
-        self._moved = []
-        for bucket in self._buckets:
-            weights, held = bucket.weights(), [step.is_held(shard) for shard in bucket.shards]
-            for chunk in bucket.chunks:
-                anchor, stored = bucket["anchor"][chunk.span], bucket["momentum"][chunk.span]
-                if step.ranks.train_apart and not self._alike:
-                    anchor.copy_(step.ranks.mean(anchor))
-                    stored.copy_(step.ranks.mean(stored))
-                iterate = chunk.read(weights).to(bucket.device)
-                change, velocity = self._outer_gradient(bucket, chunk.span, iterate, momentum)
-                target = anchor.add(change.add_(velocity, alpha=momentum), alpha=-rate)
-                parts = zip(
-                    chunk.pieces, *map(chunk.split, (target, velocity, iterate)), strict=True
+    def after(self, step: Step) -> None:
+        if not self.stores(step):
+            return
+        iterate, rows = self.store_iterate(step), None
+        ranks, buckets = iterate.ranks, step.vectors.filled
+        rate, momentum = self._settings(ranks)
+        if iterate.is_sync:
+            rows = self.exchange(step, iterate, _summary(buckets, ranks, rate, momentum))
+        if rows is not None:
+            change, length = (math.sqrt(math.fsum(column)) for column in rows.T)
+            if not math.isfinite(change + length):
+                self.give_up(step, iterate)
+                return
+            if not self.state.started_at or step.number <= self.options.wait_iterations:
+                step.count("waiting" if self.state.started_at else "short_history", "starting")
+                self.state = Outer()
+            else:
+                # Replicas that train apart must come out equal, whatever their gradients and past.
+                are_alike = not ranks.train_apart or bool((rows == rows[0]).all())
+                failure = self.try_move(
+                    step,
+                    ranks,
+                    lambda: _move(step, ranks, rate, momentum, are_alike),
+                    lambda: self._undo(buckets),
                 )
-                for piece, new, speed, old in parts:
-                    if held[piece.member]:
-                        new.copy_(old)
-                        speed.zero_()
-                stored.copy_(velocity)
-                anchor.copy_(iterate)
-                self._moved.append((bucket, chunk))
-                chunk.write(weights, target.to(bucket.weights_device))
+                for bucket in buckets:
+                    bucket.store_weights("anchor")
+                self.state.syncs += 1
+                step.count(failure or "jump", "outer steps", length)
+        self.update_average(step, iterate)
 
-    def undo(self) -> None:
-        for bucket, chunk in self._moved:
-            chunk.write(bucket.weights(), bucket["anchor"][chunk.span])
-        self._anchor_here(self._buckets)
+    def _settings(self, ranks: Exchange) -> tuple[float, float]:
+        rate, momentum = UNDER_LOCAL_SGD if ranks.train_apart else OTHERWISE
+        given_rate, given = self.options.outer_lr, self.options.outer_momentum
+        if ranks.train_apart and self.schedule.warms_up and given_rate is None and given is None:
+            evidence = self.state.syncs * (len(ranks.collectives.ranks) - 1)
+            share = min(evidence / (evidence + WARM_UP) / momentum, 1)
+            return 1 + share * (rate - 1), share * momentum
+        return given_rate or rate, momentum if given is None else given
 
-    def conclude(self, outcome: str) -> None:
-        self._moved = []
-        for bucket in self._buckets if outcome in ("jump", "no_loss") else ():
-            bucket.store_weights("anchor")
-
-    def save(self) -> dict[str, Any]:
-        return {"started_at": self._started_at, "reach": self._reach}
-
-    def load(self, saved: dict[str, Any]) -> None:
-        self._started_at, self._reach = saved["started_at"], saved["reach"]
-
-    @property
-    def _buckets(self) -> list[Bucket]:
-        return [] if self.vectors is None else self.vectors.filled
-
-    def _settings(self, step: Step) -> tuple[float, float]:
-        rate, momentum = UNDER_LOCAL_SGD if step.ranks.train_apart else OTHERWISE
-        given = self.options.outer_momentum
-        return self.options.outer_lr or rate, momentum if given is None else given
-
-    def _outer_gradient(
-        self, bucket: Bucket, span: slice, weights: Tensor, momentum: float
-    ) -> tuple[Tensor, Tensor]:
-        """The gradient, and the momentum buffer after it."""
-        change = bucket["anchor"][span].to(bucket.work_dtype) - weights.to(bucket.device)
-        return change, change.add(bucket["momentum"][span], alpha=momentum)
-
-    def _start_after(self, step: Step) -> None:
-        self._anchor_here(self._buckets)
-        self._started_at, self._reach = step.number + 1, 0.0
-
-    @staticmethod
-    def _anchor_here(buckets: Sequence[Bucket]) -> None:
+    def _start(self, buckets: Sequence[Bucket], number: int) -> None:
         for bucket in buckets:
             bucket.store_weights("anchor")
             bucket["momentum"].zero_()
+        self.state.started_at = number
+
+    @staticmethod
+    def _undo(buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            bucket.load_weights("anchor")
+            bucket["momentum"].zero_()
+
+
+def _summary(buckets: Sequence[Bucket], ranks: Exchange, rate: float, momentum: float) -> Array:
+    """The squared lengths of the change, and of the jump that it would bring."""
+    total = np.zeros(2)
+    for bucket in buckets:
+        lengths = []
+        for span, weights in bucket.chunks_of_weights():
+            change, velocity = _outer_gradient(bucket, span, weights, momentum)
+            lengths += [
+                change.norm(),
+                (change - rate * change.add(velocity, alpha=momentum)).norm(),
+            ]
+        squares = np.square(torch.stack(lengths).tolist()).reshape(-1, 2)
+        total += ranks.share(bucket.sharding) * squares.sum(0)
+    return total
+
+
+def _move(step: Step, ranks: Exchange, rate: float, momentum: float, are_alike: bool) -> None:
+    """It leaves the weights from before the move in the anchor."""
+    is_held = step.held_still(by_gradient=not ranks.train_apart)
+    for bucket in step.vectors.filled:
+        weights, held = bucket.weights(), list(map(is_held, bucket.shards))
+        for chunk in bucket.chunks:
+            anchor, stored = bucket["anchor"][chunk.span], bucket["momentum"][chunk.span]
+            if not are_alike:
+                anchor.copy_(ranks.mean(anchor))
+                stored.copy_(ranks.mean(stored))
+            iterate = chunk.read(weights).to(bucket.device)
+            change, velocity = _outer_gradient(bucket, chunk.span, iterate, momentum)
+            target = anchor.add(change.add_(velocity, alpha=momentum), alpha=-rate)
+            parts = zip(chunk.pieces, *map(chunk.split, (target, velocity, iterate)), strict=True)
+            for piece, new, speed, old in parts:
+                if held[piece.member]:
+                    new.copy_(old)
+                    speed.zero_()
+            stored.copy_(velocity)
+            anchor.copy_(iterate)
+            chunk.write(weights, target.to(bucket.weights_device))
+
+
+def _outer_gradient(
+    bucket: Bucket, span: slice, weights: Tensor, momentum: float
+) -> tuple[Tensor, Tensor]:
+    """The gradient, and the momentum buffer after it."""
+    change = bucket["anchor"][span].to(bucket.work_dtype) - weights.to(bucket.device)
+    return change, change.add(bucket["momentum"][span], alpha=momentum)

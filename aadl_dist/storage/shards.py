@@ -2,13 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Placement
+from torch.distributed.tensor import Shard as Along
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils.dlpack import to_dlpack
+
+Box = list[list[int]]  # where a part starts and stops, along each axis
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -43,26 +47,48 @@ def with_own_storage(view: Tensor) -> Tensor:
     return torch.from_dlpack(to_dlpack(view)) if shareable else view.clone()
 
 
-def shaped_like(parameter: Tensor, local: Tensor) -> Tensor:
-    """`local`, sharded as `parameter` is, and on its mesh's device, ready for a collective.
+def box_of(tensor: Tensor) -> Box:
+    """Of this rank's part. It is empty if that is the whole."""
+    if not isinstance(tensor, DTensor):
+        return []
+    mesh, placements = tensor.device_mesh, tensor.placements
+    sizes, starts = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    return [[start, start + size] for start, size in zip(starts, sizes, strict=True)]
 
-    A complex parameter's last axis of 2 is kept.
-    """
-    if not isinstance(parameter, DTensor):
+
+def index_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in box)
+
+
+def shaped_like(tensor: Tensor, local: Tensor) -> Tensor:
+    """`local`, sharded as `tensor` is. A complex parameter's last axis of 2 is kept."""
+    if not isinstance(tensor, DTensor):
         return local
-    whole = torch.empty((*parameter.shape, *local.shape[parameter.ndim :]), device="meta")
-    return DTensor.from_local(
-        local, parameter.device_mesh, parameter.placements, shape=whole.shape, stride=whole.stride()
-    )
+    shape = (*tensor.shape, *local.shape[tensor.ndim :])
+    return _on_mesh(local, tensor, tensor.placements, shape)
 
 
-def shaped_in_place(parameter: Tensor, local: Tensor) -> Tensor:
-    """Like `shaped_like`, but what is offloaded to the host stays there."""
+def map_local(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    return shaped_like(tensor, function(local_tensor(tensor)))
+
+
+def spread_over_mesh(parameter: Tensor, whole: Tensor) -> Tensor:
+    """Cut along its second axis over all ranks of the parameter's mesh, if that has one."""
     if not isinstance(parameter, DTensor):
-        return local
-    # `from_local` moves any tensor but a meta one.
-    outline: Any = shaped_like(parameter, torch.empty_like(local, device="meta"))
-    return DTensor(local, outline._spec, requires_grad=False)
+        return whole
+    placements = [Along(1)] * parameter.device_mesh.ndim
+    outline = _on_mesh(torch.empty_like(whole, device="meta"), parameter, placements, whole.shape)
+    return shaped_like(outline, whole[index_of(box_of(outline))].clone())
+
+
+def _on_mesh(
+    local: Tensor, like: DTensor, placements: Sequence[Placement], shape: Sequence[int]
+) -> Tensor:
+    """`from_local` moves any tensor but a meta one to the mesh's device, offloaded or not."""
+    whole, outline = torch.empty(shape, device="meta"), torch.empty_like(local, device="meta")
+    settings: Any = {"shape": whole.shape, "stride": whole.stride()}
+    spec = DTensor.from_local(outline, like.device_mesh, placements, **settings)._spec
+    return DTensor(local, spec, requires_grad=False)
 
 
 def _partial_terms(tensor: Tensor) -> int:
@@ -82,12 +108,13 @@ class Shard(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    number: int = 0  # its place among all the optimizer's parameters, of any rank
     aliases: tuple[Tensor, ...] = ()  # other parameters that lie within its memory
 
     @classmethod
-    def of(cls, parameter: Tensor, group: int, sharding: Hashable) -> "Shard":
+    def of(cls, parameter: Tensor, group: int, sharding: Hashable, number: int = 0) -> "Shard":
         local = real_view(parameter)
-        return cls(parameter, group, sharding, local.shape, local.dtype, local.device)
+        return cls(parameter, group, sharding, local.shape, local.dtype, local.device, number)
 
     def same_as(self, other: "Shard") -> bool:
         return self.parameter is other.parameter and self[1:6] == other[1:6]
@@ -95,6 +122,10 @@ class Shard(NamedTuple):
     @property
     def has_gradient(self) -> bool:
         return self.parameter.grad is not None or any(a.grad is not None for a in self.aliases)
+
+    @property
+    def has_partial_gradient(self) -> bool:
+        return self.parameter.grad is not None and _partial_terms(self.parameter.grad) > 1
 
     def gradient(self) -> Tensor:
         """The dense local gradient, or zeros that take no memory."""
@@ -112,8 +143,8 @@ class Shard(NamedTuple):
 
     def _own_gradient(self) -> Tensor:
         gradient = self.parameter.grad
-        if gradient is not None and gradient.layout == torch.strided:
-            local = real_view(gradient)
+        if gradient is not None:
+            local = real_view(gradient if gradient.layout == torch.strided else gradient.to_dense())
             if local.shape == self.shape:
                 # A sum over ranks takes the mean of copies, but a partial gradient is no copy.
                 terms = _partial_terms(gradient)

@@ -1,16 +1,15 @@
 """Named flat vectors beside this rank's shards. All lasting model-sized memory is here."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from aadl_dist.options import Options
 from aadl_dist.storage.chunks import Chunk, plan_chunks
-from aadl_dist.storage.shards import Shard, local_tensor, real_view
+from aadl_dist.storage.shards import Shard, real_view
 
 # A CPU wants chunks that stay in cache; a GPU wants few kernel launches.
 CPU_CHUNK = 1 << 18
@@ -30,11 +29,20 @@ class Vector(NamedTuple):
     is_saved: bool = True  # or it is working space, which means nothing between steps
 
 
-class Extras(Protocol):
-    """A method's tensors that are not shaped like the parameters."""
+class Extras:
+    """A type's tensors that are not shaped like the parameters."""
 
     def slots(self) -> Slots:
         """Views that a checkpoint saves as they are, and that a load fills in place."""
+        return {}
+
+    def tensors(self) -> list[Tensor]:
+        """All that `stats` is to count."""
+        return []
+
+
+def chunk_limit(device: torch.device) -> int:
+    return CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK
 
 
 class Bucket:
@@ -47,7 +55,7 @@ class Bucket:
         self.compute_device = options.compute_device or self.device
         wide = torch.promote_types(self.dtype, torch.float32)
         self.work_dtype = torch.promote_types(wide, options.history_dtype or wide)
-        limit = CPU_CHUNK if self.compute_device.type == "cpu" else DEVICE_CHUNK
+        limit = chunk_limit(self.compute_device)
         self.chunks = plan_chunks([shard.shape for shard in shards], limit)
         self._sizes = [shard.shape.numel() for shard in shards]
         self.size = sum(self._sizes)
@@ -60,6 +68,7 @@ class Bucket:
             self._tensors[name] = torch.zeros(
                 shape, dtype=dtypes[precision], device=self.device, pin_memory=pins
             )
+        self._views: dict[tuple[str, int | None], list[Tensor]] = {}
         self._is_staged = False
         self._fetched_version: int | None = None  # of the stage, while it holds the weights
 
@@ -77,7 +86,7 @@ class Bucket:
         if self._fetched_version is None:
             self._fetch(self.parameters())
             self._fetched_version = self[STAGE]._version
-        return self.per_shard(self[STAGE])
+        return self.views(STAGE)
 
     def gradients(self) -> list[Tensor]:
         """While they are staged, these last only until the next call of `weights`."""
@@ -85,7 +94,7 @@ class Bucket:
         if not self._is_staged:
             return gradients
         self._fetch(gradients)
-        return self.per_shard(self[STAGE])
+        return self.views(STAGE)
 
     def parameters(self) -> list[Tensor]:
         """The model's own weights, whether or not they are staged."""
@@ -107,19 +116,30 @@ class Bucket:
         parts = flat.split_with_sizes(self._sizes)
         return [part.view(shard.shape) for part, shard in zip(parts, self.shards, strict=True)]
 
+    def views(self, name: str, row: int | None = None) -> list[Tensor]:
+        if (name, row) not in self._views:
+            with torch.inference_mode(False):
+                self._views[name, row] = self.per_shard(
+                    self[name] if row is None else self[name][row]
+                )
+        return self._views[name, row]
+
     def chunks_of_weights(self) -> Iterator[tuple[slice, Tensor]]:
         """Each chunk's span, and its flat weights, which may alias the parameters."""
         weights = self.weights()
         return ((chunk.span, chunk.read(weights)) for chunk in self.chunks)
 
     def store_weights(self, name: str) -> None:
-        for span, values in self.chunks_of_weights():
-            self[name][span].copy_(values)
+        torch._foreach_copy_(self.views(name), self.weights())
 
-    def load_weights(self, name: str) -> None:
+    def load_weights(self, name: str, blend: float = 0.0) -> None:
+        """With this share left to the present ones."""
         weights = self.weights()
         for chunk in self.chunks:
-            chunk.write(weights, self[name][chunk.span].to(weights[0].device))
+            values = self[name][chunk.span].to(weights[0].device)
+            chunk.write(
+                weights, values.lerp(chunk.read(weights).to(values), blend) if blend else values
+            )
 
     def map_weights(self, function: Callable[[Tensor], Tensor]) -> None:
         """On the model's device, from which ranks exchange weights."""
@@ -128,8 +148,8 @@ class Bucket:
             chunk.write(parameters, function(chunk.read(parameters)))
 
     def weights_are_finite(self) -> bool:
-        parameters = self.parameters()
-        return bool(torch.stack([c.read(parameters).isfinite().all() for c in self.chunks]).all())
+        peaks = [values.abs().max() for _, values in self.chunks_of_weights()]
+        return bool(torch.stack(peaks).isfinite().all())
 
     def _fetch(self, tensors: list[Tensor]) -> None:
         self._fetched_version = None
@@ -147,35 +167,45 @@ class Bucket:
 
 class Vectors:
     def __init__(
-        self,
-        shards: Sequence[Shard],
-        vectors: dict[str, Vector],
-        extras: Extras | None,
-        options: Options,
+        self, shards: Sequence[Shard], vectors: dict[str, Vector], options: Options
     ) -> None:
-        self.shards, self.extras, self._vectors = shards, extras, vectors
+        self.shards, self._vectors = shards, vectors
+        self.extras: Any = Extras()
         kinds: dict[Hashable, list[Shard]] = defaultdict(list)
         for shard in shards:
             kinds[shard.group, shard.sharding, shard.dtype, shard.device].append(shard)
         self.buckets = [Bucket(kind, vectors, options) for kind in kinds.values()]
         self.filled = [bucket for bucket in self.buckets if bucket.size]
-        self.nbytes = sum(bucket[name].nbytes for bucket in self.buckets for name in vectors)
-        for slots in self.extra_slots().values():
-            self.nbytes += sum(local_tensor(tensor).nbytes for tensor in slots.values())
+        self.device_types = {d.type for b in self.filled for d in (b.device, b.compute_device)}
+        places = {
+            id(s.parameter): n for n, s in enumerate(s for b in self.buckets for s in b.shards)
+        }
+        self._places = [places[id(shard.parameter)] for shard in shards]
+
+    @property
+    def nbytes(self) -> int:
+        extras = {(t.data_ptr(), t.nbytes) for t in self.extras.tensors()}
+        sizes = (bucket[name].nbytes for bucket in self.buckets for name in self._vectors)
+        return sum(sizes) + sum(size for _, size in extras)
+
+    def weights(self) -> list[Tensor]:
+        """In the order of `shards`, as `views` are."""
+        return self._in_order(map(Bucket.weights, self.buckets))
+
+    def views(self, name: str) -> list[Tensor]:
+        return self._in_order(bucket.views(name) for bucket in self.buckets)
+
+    def _in_order(self, by_bucket: Iterable[list[Tensor]]) -> list[Tensor]:
+        tensors = [tensor for each in by_bucket for tensor in each]
+        return [tensors[place] for place in self._places]
 
     def covers(self, shards: Sequence[Shard]) -> bool:
         return len(shards) == len(self.shards) and all(map(Shard.same_as, shards, self.shards))
 
-    @contextmanager
-    def staged(self) -> Iterator[None]:
-        """A block in which the weights cross to the history's device at most once."""
+    def stage(self, is_staged: bool) -> None:
+        """While they are staged, the weights cross to the history's device at most once."""
         for bucket in self.filled:
-            bucket.set_staged(True)
-        try:
-            yield
-        finally:
-            for bucket in self.filled:
-                bucket.set_staged(False)
+            bucket.set_staged(is_staged)
 
     def flush(self) -> None:
         """Give the model what has been written to staged weights."""
@@ -197,9 +227,6 @@ class Vectors:
                     for shard, view in zip(bucket.shards, bucket.per_shard(flat), strict=True):
                         slots[id(shard.parameter)][f"{name}{suffix}"] = view
         return slots
-
-    def extra_slots(self) -> Slots:
-        return {} if self.extras is None else self.extras.slots()
 
     def fill_missing(self, present: Container[int] = ()) -> None:
         """Give the other parameters the vectors that they would have if they had never moved."""

@@ -1,47 +1,65 @@
 """What is sent, and when."""
 
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from layouts import build
-from problems import Run, assert_same, flat, network, rising_loss
+from problems import Run, assert_near, assert_same, flat, network, rising_loss
 from test_textbook import dense_step
 from torch import nn
 
 from aadl_dist import accelerate, stats
+from aadl_dist.distributed import collectives
 from benchmarks.ranks import run_on_ranks
 
 
+@contextmanager
 def log_collectives():
     """Names and result sizes of torch.distributed calls. DDP's and FSDP's own bypass these."""
     log = []
 
-    def logged(name, original):
-        def call(tensors, *args, **kwargs):
+    def logged(name):
+        original = getattr(dist, name)
+
+        def call(*args, **kwargs):
+            tensors = args[0] if args else kwargs["tensor"]
             parts = tensors if isinstance(tensors, list) else [tensors]
             log.append((name, sum(part.nbytes for part in parts)))
-            return original(tensors, *args, **kwargs)
+            return original(*args, **kwargs)
 
         return call
 
-    for name in ("all_gather", "broadcast", "all_reduce", "send", "recv", "gather", "scatter"):
-        setattr(dist, name, logged(name, getattr(dist, name)))
-    return log
+    names = [
+        "all_gather",
+        "all_to_all_single",
+        "broadcast",
+        "all_reduce",
+        "send",
+        "recv",
+        "gather",
+        "scatter",
+    ]
+    with patch.multiple(dist, **{name: logged(name) for name in names}):
+        yield log
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_collectives_fall_on_syncs_and_do_not_grow_with_the_model(layout):
     def job(_):
         runs = [build(layout, network(width=width), sync_frequency=3) for width in (6, 600)]
-        log, by_width = log_collectives(), []
+        by_width = []
         for run in runs:
             by_step = {}
             for step in range(1, 19):
                 run.closure()
-                log.clear()
-                run.optimizer.step()
-                run.optimizer.state_dict(), str(run.stats)
+                with log_collectives() as log:
+                    run.optimizer.step()
+                    run.optimizer.state_dict(), str(run.stats)
                 by_step |= {step: list(log)} if log else {}
             assert run.stats.bytes_exchanged == sum(
                 n for calls in by_step.values() for _, n in calls
@@ -91,13 +109,12 @@ def with_batch_norm():
 def test_accumulating_under_no_sync_sends_nothing_and_touches_no_buffer():
     def job(_):
         runs = [build("ddp", with_batch_norm(), **options) for options in ({}, {"plain": True})]
-        log = log_collectives()
         for run in runs:
             for _ in range(12):
-                log.clear()
-                with run.model.no_sync():
-                    run.closure()
-                run.loss().backward()
+                with log_collectives() as log:
+                    with run.model.no_sync():
+                        run.closure()
+                    run.loss().backward()
                 assert not log
                 buffers = flat(run.model.buffers())
                 run.optimizer.step()
@@ -118,9 +135,37 @@ def test_a_rejected_trial_leaves_ddps_buffers_as_in_the_plain_run():
     assert run_on_ranks(2, job) == [3, 3]
 
 
+def test_the_jobs_own_group_serves_where_gloo_cannot_start_on_one_rank():
+    def job(rank):
+        collectives.CONNECTING = timedelta(seconds=0.5)
+        with (
+            patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError)
+            if rank
+            else nullcontext()
+        ):
+            return build("ddp").train(12).weights
+
+    assert_near(run_on_ranks(2, job), [build().train(12).weights] * 2)
+
+
+def test_replicas_on_a_mesh_get_one_broadcast_and_the_hosts_exchange_little():
+    def job(_):
+        model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(20)), nn.Linear(5, 1)).double()
+        run = build("hsdp", model, acceleration_type="quasi_newton", dense_limit=0).train(4)
+        run.closure()
+        with log_collectives() as log:
+            run.optimizer.step()
+        return {name for name, _ in log}, max(n for name, n in log if name == "all_gather")
+
+    assert (
+        run_on_ranks(4, job)
+        == [({"all_gather", "all_to_all_single", "broadcast"}, 4 * 160 * 8)] * 4
+    )
+
+
 def test_distributed_false_lets_one_rank_step_alone():
     def job(rank):
-        log = log_collectives()
-        return rank or (Run(distributed=False).train(20).stats.jumps, log)
+        with log_collectives() as log:
+            return rank or (Run(distributed=False).train(20).stats.jumps, log)
 
     assert run_on_ranks(2, job)[0] == (7, [])

@@ -137,7 +137,7 @@ def test_a_universal_load_restarts_the_history_with_a_warning():
         header = EngineRun(2).train(5).optimizer.state_dict()["param_groups"][0]["aadl_dist"]
         run = EngineRun(2).train(1)
         run.optimizer.param_groups[0]["aadl_dist"] = header
-        with pytest.warns(RuntimeWarning, match="lacks aadl_dist_anchor"):
+        with pytest.warns(RuntimeWarning, match="lacks aadl_dist_average"):
             run.train(1)
         return run.train(8).stats.steps, run.stats.jumps
 

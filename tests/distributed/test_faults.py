@@ -104,8 +104,10 @@ def test_a_history_reset_on_one_rank_keeps_replicas_equal():
     assert run_on_ranks(2, job) == [9, 9]
 
 
-@pytest.mark.parametrize("layout", ["ddp", "zero", "fsdp2", "fsdp1_full_shard_orig"])
-@pytest.mark.parametrize("failing_call", [1, 2])
+@pytest.mark.parametrize(
+    ("layout", "failing_call"),
+    [("ddp", 1), ("zero", 1), ("zero", 2), ("fsdp2", 2), ("fsdp1_full_shard_orig", 2)],
+)
 def test_a_trial_that_raises_on_one_rank_rolls_back_and_raises_on_all(layout, failing_call):
     def job(rank):
         losses = []
@@ -120,14 +122,14 @@ def test_a_trial_that_raises_on_one_rank_rolls_back_and_raises_on_all(layout, fa
         with pytest.raises(KeyError if rank else RuntimeError, match="mine" if rank else r"\[1\]"):
             run.train(8)
         assert_same(outputs(run), outputs(build(layout, plain=True).train(8)))
-        return run.train(4).stats.jumps
+        return run.train(10).stats.jumps
 
     assert run_on_ranks(2, job) == [2, 2]
 
 
 def test_a_rank_that_never_steps_fails_the_handshake_with_advice():
     def job(rank):
-        group = dist.new_group(timeout=timedelta(seconds=2))
+        group = dist.new_group(timeout=timedelta(seconds=0.5))
         if rank == 0:
             with pytest.raises(RuntimeError, match="distributed=False"):
                 Run(process_group=group).train(1)

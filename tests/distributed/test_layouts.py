@@ -30,8 +30,8 @@ SCENARIOS = {
     "trial": {"safeguard": "loss"},
     "closure": {"safeguard": True},
 }
-# Every other type with its defaults. "quasi_newton" has a file of its own, for its flat shards.
-COVERED = {"auto", "anderson", "anderson_normal_equation", "quasi_newton"}
+# Every other type with its defaults. The two that whiten have files of their own, for flat shards.
+COVERED = {"auto", "anderson", "anderson_normal_equation", "quasi_newton", "preconditioned"}
 SCENARIOS |= {kind: {"acceleration_type": kind} for kind in METHODS if kind not in COVERED}
 GRIDS = ["hsdp", "tensor_parallel", "fsdp2_tensor_parallel", *(n for n in FSDP1 if "hybrid" in n)]
 CASES = [(layout, 4 if layout in GRIDS else 3) for layout in LAYOUTS]
@@ -40,8 +40,10 @@ CASES += [("zero", 1), ("fsdp2", 1)]
 VARIANTS = {"oss", *FSDP1} - {"fsdp1_full_shard_orig", "fsdp1_hybrid_shard"}
 
 
-def observe(layout, name):
-    run = build(layout, **SCENARIOS[name]).train(STEPS + 1, with_closure=name == "closure")
+def observe(layout, name="defaults", **options):
+    run = build(layout, **SCENARIOS[name] | options).train(
+        STEPS + 1, with_closure=name == "closure"
+    )
     raw = outputs(run)
     with averaged_weights(run.optimizer):
         averaged = outputs(run)
@@ -84,6 +86,8 @@ def test_equals_the_one_process_run(layout, size):
     def everything(layout):
         if is_variant:
             return observe(layout, "trial")
+        if size == 4:  # a grid adds only replicas of shards, which all types count alike
+            return [observe(layout, name) for name in ("qr", "trial")]
         return [*(observe(layout, name) for name in SCENARIOS), observe_moving_average(layout)]
 
     def job(_):

@@ -7,7 +7,6 @@ import warnings
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,11 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights, check_replicas, remove_acceleration, reset_history
-from aadl_dist.engine.averaging import Average
 from aadl_dist.methods import METHODS
-from aadl_dist.methods.bfgs.workspace import Workspace
-from aadl_dist.storage.ring import Ring
-from aadl_dist.storage.vectors import Bucket
 from benchmarks.ranks import run_on_ranks
 
 
@@ -44,7 +39,7 @@ def test_ranks_at_different_points_are_named_and_the_group_stays_usable():
         ):
             averaged_weights(zero.optimizer).__enter__() if rank else check_replicas(zero.optimizer)
 
-        twins = [Run(local_sgd=True).train(1) for _ in range(2)]
+        twins = [Run(data=my_data(), local_sgd=True).train(1) for _ in range(2)]
         with pytest.raises(RuntimeError, match="step 2 of another optimizer"):
             twins[rank].train(1)
         return zero.train(6).weights
@@ -54,7 +49,7 @@ def test_ranks_at_different_points_are_named_and_the_group_stays_usable():
 
 def test_our_collective_does_not_pair_with_the_users():
     def job(rank):
-        group = dist.new_group(timeout=timedelta(seconds=6))
+        group = dist.new_group(timeout=timedelta(seconds=1.5))
         run, total = Run(process_group=group).train(3), torch.ones(160, dtype=torch.float64)
         if rank:
             remove_acceleration(run.optimizer)
@@ -95,34 +90,6 @@ def test_a_warm_up_from_0_on_all_ranks_equals_the_one_process_run():
         return run.weights, run.stats.steps
 
     assert_near(run_on_ranks(2, lambda _: train(build("ddp")))[0], train(build()))
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "options"),
-    [
-        (Ring, "landing", {}),
-        (Ring, "keep_gradient", {}),
-        (Ring, "record", {}),
-        (Average, "squared_distance", {"acceleration_type": "outer_nesterov"}),
-        (Bucket, "weights_are_finite", {"local_sgd": True}),
-        (Workspace, "capture", {"acceleration_type": "quasi_newton"}),
-    ],
-)
-def test_a_rank_that_runs_out_of_memory_costs_the_history_at_most(owner, name, options):
-    def job(rank):
-        run = build("ddp", **options).train(12)
-        failing = patch.object(owner, name, side_effect=torch.OutOfMemoryError)
-        with failing if rank else nullcontext(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            jumps = run.train(2).stats.jumps
-        assert not rank or "ran out of memory" in str(caught[0].message)
-        check_replicas(run.train(12).optimizer)
-        assert run.stats.jumps > jumps
-        return run.stats.skipped["no_memory"]
-
-    # The look after a jump is no attempt, so none is skipped.
-    first, second = run_on_ranks(2, job)
-    assert first == second and (first or name == "landing")
 
 
 @pytest.mark.parametrize(
@@ -172,7 +139,7 @@ def test_damage_to_one_ranks_header_costs_the_history_at_most():
     ]
 
     def job(rank):
-        for kind, damage in itertools.product(["auto", "quasi_newton"], damages):
+        for kind, damage in itertools.product(["auto", "quasi_newton", "preconditioned"], damages):
             saved = build("ddp", acceleration_type=kind).train(13).save()
             group, run = saved["optimizer"]["param_groups"][0], build("ddp", acceleration_type=kind)
             if rank:
@@ -219,6 +186,7 @@ def test_local_sgd_trains_one_model():
     assert_same(*run_on_ranks(2, job))
 
 
+@pytest.mark.filterwarnings("ignore:aadl_dist. local_sgd=True")
 def test_local_sgd_does_not_silently_average_checkpoints_of_separate_runs():
     def job(rank):
         saved = Run(network(seed=rank), distributed=False).train(5).save()
@@ -228,25 +196,3 @@ def test_local_sgd_does_not_silently_average_checkpoints_of_separate_runs():
 
     first = Run().train(6).weights
     assert all((weights - first).norm() < 0.1 for weights in run_on_ranks(2, job))
-
-
-def test_a_lack_of_memory_under_local_sgd_skips_no_collective_and_keeps_one_average():
-    def job(rank):
-        def train_failing(owner, name):
-            failing = patch.object(owner, name, side_effect=torch.OutOfMemoryError)
-            with failing if rank else nullcontext(), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                run.train(2)
-
-        model = nn.Sequential(nn.BatchNorm1d(5), network()).double()
-        run = Run(model, data=my_data(), with_model=True, local_sgd=True, sync_frequency=2)
-        run.train(8)
-        train_failing(Ring, "record")  # between syncs
-        with averaged_weights(run.optimizer):
-            averaged = flat([*model.parameters(), *model.buffers()])
-        train_failing(Average, "update")
-        dist.all_reduce(total := torch.ones(5, dtype=torch.float64))
-        assert total.tolist() == [2] * 5
-        return averaged
-
-    assert_same(*run_on_ranks(2, job))

@@ -26,8 +26,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from aadl_dist import averaged_weights, check_replicas
-from aadl_dist.distributed import exchange
-from aadl_dist.methods.bfgs import bounds, first_guess
+from aadl_dist.methods.quasi_newton import constraints, dense, guess
 from benchmarks.ranks import run_on_ranks
 
 OPTIONS = {"acceleration_type": "quasi_newton", "store_each_nth": None}
@@ -45,9 +44,9 @@ def observe(run, steps=STEPS, **how):
 def as_flat_shards(job):
     """One process with the diagonal guess."""
     with (
-        mock.patch.object(exchange, "is_flat", bool),
-        mock.patch.object(first_guess, "is_flat", bool),
-        mock.patch.object(bounds, "is_flat", bool),
+        mock.patch.object(guess, "is_flat", bool),
+        mock.patch.object(constraints, "is_flat", bool),
+        mock.patch.object(dense, "is_matrix", lambda _: False),
     ):
         return job()
 
@@ -69,6 +68,8 @@ def with_a_scale():
     ],
 )
 def test_layouts_equal_one_process(size, layouts, model):
+    """It starts with whitened pairs, and goes on with the dense matrix."""
+
     def job(_):
         runs = {layout: build(layout, model(), **OPTIONS) for layout in layouts}
         observed = {layout: observe(run, with_closure=True) for layout, run in runs.items()}
@@ -85,10 +86,12 @@ def test_layouts_equal_one_process(size, layouts, model):
 def test_strided_shards_and_flat_shards_with_replicas():
     """Flat shards equal the one-process run with the diagonal guess, which is another run."""
     layouts = ["fsdp2_tensor_parallel", "fsdp1_hybrid_shard"]
-    found = run_on_ranks(4, lambda _: [observe(build(name, **OPTIONS), 10) for name in layouts])
+    found = run_on_ranks(
+        4, lambda _: [observe(build(name, network(width=6), **OPTIONS), 10) for name in layouts]
+    )
 
     def one_process():
-        return observe(build(**OPTIONS), 10)
+        return observe(build(None, network(width=6), **OPTIONS), 10)
 
     assert_near(found[0], [one_process(), as_flat_shards(one_process)])
     assert not torch.allclose(found[0][0][0], found[0][1][0], atol=1e-3)

@@ -203,6 +203,35 @@ def test_local_sgd_averages_before_it_records():
     assert_near(run_on_ranks(2, job)[0], expected.weights)
 
 
+def test_local_sgd_can_end_in_mid_stride_on_the_replicas_mean():
+    def job(_):
+        model = nn.Sequential(nn.BatchNorm1d(5), network()).double()
+        run = Run(model, data=skewed_data(), with_model=True, local_sgd=True, store_each_nth=10)
+        run.train(17)
+        dist.all_reduce(total := flat([run.weights, model[0].running_mean]))
+        with averaged_weights(run.optimizer):
+            earlier = run.weights
+        sync_replicas(run.optimizer, mean=True)
+        assert_near(flat([run.weights, model[0].running_mean]), total / 2)
+        check_replicas(run.optimizer)
+        with averaged_weights(run.optimizer):
+            assert (run.weights - total[:-5] / 2).norm() < (earlier - total[:-5] / 2).norm() / 2
+        with pytest.raises(ValueError, match="mean must be False"):
+            sync_replicas(build("ddp").train(1).optimizer, mean=True)
+        return run.train(3).weights
+
+    assert_same(*run_on_ranks(2, job))
+
+
+def test_local_sgd_under_ddp_gets_a_warning():
+    def job(_):
+        with pytest.warns(RuntimeWarning, match="DDP averages their gradients") as caught:
+            build("ddp", local_sgd=True).train(6)
+        return len(caught)
+
+    assert run_on_ranks(2, job) == [1, 1]
+
+
 def test_local_sgd_does_not_spread_a_nan():
     def job(rank):
         run = Run(data=my_data(), local_sgd=True).train(9)
@@ -222,6 +251,7 @@ def test_distributed_true_never_moves_ddps_weights():
     assert all(run_on_ranks(2, job))
 
 
+@pytest.mark.filterwarnings("ignore:aadl_dist. local_sgd=True")
 def test_a_trial_between_syncs_does_not_enter_ddps_collectives():
     def job(rank):
         model = nn.Sequential(nn.BatchNorm1d(5), network()).double()

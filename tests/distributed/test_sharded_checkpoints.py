@@ -1,5 +1,7 @@
 """Exact resume through ZeRO's consolidation and torch.distributed.checkpoint."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -93,12 +95,15 @@ def test_resume_on_a_grid(layout, tmp_path):
     run_on_ranks(4, job)
 
 
-def test_a_full_state_dict_resumes():
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_full_state_dict_resumes(inside):
     def job(_):
-        run, resumed = build("fsdp2").train(11), build("fsdp2")
-        state = through_file(state_of(run, full_state_dict=True))
-        load_into(resumed, state, full_state_dict=True)
-        assert_same(finish(resumed), finish(run))
+        for kind in ("auto", "preconditioned", "quasi_newton"):
+            run, resumed = (build("fsdp2", acceleration_type=kind) for _ in range(2))
+            with averaged_weights(run.train(11).optimizer) if inside else nullcontext():
+                state = through_file(state_of(run.train(0 if inside else 11), full_state_dict=True))
+            load_into(resumed, state, full_state_dict=True)
+            assert_same(finish(resumed.train(1)), finish(run.train(1)))
 
     run_on_ranks(2, job)
 
@@ -251,13 +256,19 @@ def test_every_type_resumes_the_raw_weights_from_inside_averaged_weights(layout,
     save, load = CONSOLIDATED if layout == "zero" else DCP
 
     def job(_):
-        for kind in ("auto", "identity", "outer_nesterov", "quasi_newton"):
+        shaped = [] if "fsdp1" in layout else ["preconditioned"]
+        for kind in ("auto", "identity", "outer_nesterov", "quasi_newton", *shaped):
             (folder := tmp_path / kind).mkdir(exist_ok=True)
             run, resumed = (build(layout, acceleration_type=kind) for _ in range(2))
             with averaged_weights(run.train(11).optimizer):
                 save(run, folder)
             dist.barrier()
             load(resumed, folder)
-            assert_same(finish(resumed.train(1)), finish(run.train(1)))
+            found, expected = finish(resumed.train(1)), finish(run.train(1))
+            assert_same(found[1:], expected[1:])
+            # A distributed checkpoint has only the blend of the average and the raw weights.
+            torch.testing.assert_close(
+                found[0], expected[0], rtol=0, atol=1e-14 * (load is load_with_dcp)
+            )
 
     run_on_ranks(2, job)

@@ -1,4 +1,4 @@
-"""One file per sharding scheme. All use of torch's and DeepSpeed's private names is here."""
+"""One file per sharding scheme, with the private names of torch and DeepSpeed that it needs."""
 
 import torch
 from torch import nn
@@ -23,13 +23,14 @@ def layout_of(optimizer: Optimizer, model: nn.Module | None) -> Layout:
             "ZeroRedundancyOptimizer with overlap_with_ddp=True updates the weights during "
             "backward and not in step(), so it cannot be accelerated: pass overlap_with_ddp=False"
         )
-    names = [cls.__name__ for cls in type(optimizer).__mro__]
-    layout = next((LAYOUTS[name] for name in names if name in LAYOUTS), Layout)(optimizer, model)
-    if isinstance(layout.local_optimizer, torch.optim.LBFGS):
+    inner = getattr(optimizer, "optim", optimizer)
+    if isinstance(inner, torch.optim.LBFGS):
         raise TypeError(
             "LBFGS cannot be accelerated: it already extrapolates from a history of its own, "
             "which a jump would outdate. Use it as it is."
         )
+    names = [cls.__name__ for cls in type(optimizer).__mro__]
+    layout = next((LAYOUTS[name] for name in names if name in LAYOUTS), Layout)(optimizer, model)
     if not hasattr(layout.global_optimizer, "_optimizer_state_dict_post_hooks"):
         raise TypeError(
             f"{type(optimizer).__name__} does not call Optimizer.__init__, so it has no hooks for "

@@ -25,7 +25,7 @@ class Update(Protocol):
     def before(self, loss: Any, group: int | None = None) -> None:
         """The gradients of this group, or of all, are ready."""
 
-    def after(self, loss: Any) -> None: ...
+    def after(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,7 @@ class Layout:
         self.groups = self.global_optimizer.param_groups
         self._fsdp = FsdpModules(model)
         self._meshes: dict[Any, Sharding] = {}
+        self.subgroups: dict[Ranks, Any] = {}  # of the meshes' axes
 
     @property
     def optimizer(self) -> Any:
@@ -86,6 +87,12 @@ class Layout:
     def group(self) -> Any:
         """The process group that the optimizer itself names, if it does."""
         return None
+
+    @property
+    def has_flat_shards(self) -> bool:
+        return self.has_master_weights or any(
+            map(is_flattened, parameters_of(self.global_optimizer))
+        )
 
     def note_load(self) -> None:
         """A load gives the optimizer a new list of groups."""
@@ -110,8 +117,9 @@ class Layout:
         """Make a change to the local shards reach the next forward, on every rank."""
         self.reshard()
 
-    def publish_step(self) -> None:
-        """Likewise for the optimizer's own update, if its `step` has not done so."""
+    def publish_from_step(self) -> None:
+        """Likewise in `Update.after`."""
+        self.publish()
 
     def reshard(self) -> None:
         """Drop FSDP's whole copies. Every rank must, since it decides what a forward gathers."""
@@ -125,8 +133,9 @@ class Layout:
         if any(map(is_flattened, parameters_of(self.global_optimizer))):
             self.reshard()
         shardings = self.state_shardings()
+        numbers = {id(p): number for number, p in enumerate(parameters_of(self.global_optimizer))}
         shards = [
-            Shard.of(parameter, index, shardings[id(parameter)])
+            Shard.of(parameter, index, shardings[id(parameter)], numbers[id(parameter)])
             for index, group in enumerate(self.local_optimizer.param_groups)
             for parameter in group["params"]
             if (parameter.requires_grad or id(parameter) in also)
@@ -174,7 +183,9 @@ class Layout:
                     "its values. Redistribute it to Shard or Replicate before accelerating."
                 )
             inside = mesh.get_coordinate() is not None
-            axes = tuple(_ranks_of(mesh.get_group(d)) for d in range(mesh.ndim) if inside)
+            groups = [mesh.get_group(d) for d in range(mesh.ndim) if inside]
+            axes = tuple(map(_ranks_of, groups))
+            self.subgroups.update(zip(axes, groups, strict=True))
             # Not `is_shard()`, which is false for the strided shards of FSDP2 + tensor parallel.
             replicated = tuple(
                 a for a, p in zip(axes, placements, strict=False) if p.is_replicate()

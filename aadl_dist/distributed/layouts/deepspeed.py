@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from aadl_dist.distributed.layouts.base import Layout, Sharding, Update
-from aadl_dist.distributed.layouts.heap import search_heap
 from aadl_dist.optimizers import parameters_of
+from aadl_dist.workarounds import search_heap
 
 # Where the classes live that hold a client optimizer.
 HOLDER_MODULES = tuple(
@@ -56,9 +56,6 @@ class DeepSpeedLayout(Layout):
     def publish(self) -> None:
         self._wrapper.update_lp_params()
 
-    def publish_step(self) -> None:
-        self.publish()
-
     def begin_step(self, begin: Callable[[], Update | None]) -> Update | None:
         shown = self.optimizer.param_groups
         places = [index for index, group in enumerate(self.groups) if group is shown[0]]
@@ -85,7 +82,7 @@ class DeepSpeedLayout(Layout):
         self._update.before(loss, self._index)
         self.optimizer.param_groups = shown
 
-    def after(self, loss: Any) -> None:
+    def after(self) -> None:
         if self._update is None or self._index < len(self.groups) - 1:
             return
         self.optimizer.param_groups = self.groups
@@ -95,7 +92,7 @@ class DeepSpeedLayout(Layout):
             for master, gradient in zip(parameters_of(self.optimizer), gradients, strict=True):
                 restore.callback(setattr, master, "grad", master.grad)
                 master.grad = gradient
-            update.after(loss)
+            update.after()
 
 
 def under_deepspeed(layout: Layout, leads: list[Any]) -> Layout:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from aadl_dist.distributed.layouts.heap import search_heap
+from aadl_dist.workarounds import fully_sharded_modules, search_heap
 
 KINDS = (FSDPModule, FullyShardedDataParallel)
 
@@ -26,7 +26,7 @@ class FsdpModules:
 
     def flattened(self, tensors: list[Tensor]) -> dict[int, FullyShardedDataParallel]:
         """FSDP1's module for each parameter's id, with or without `use_orig_params`."""
-        modules = self._find({id(tensor) for tensor in tensors if is_flattened(tensor)})
+        modules = self._find(list(filter(is_flattened, tensors)))
         return {id(p): module for module in modules for p in _own_parameters(module)}
 
     def reshard(self, parameters: list[Tensor]) -> None:
@@ -34,20 +34,22 @@ class FsdpModules:
 
         Only for these parameters: another model may be kept whole on purpose.
         """
-        keys = {id(p) for p in parameters if isinstance(p, DTensor) or is_flattened(p)}
-        for module in self._find(keys):
+        for module in self._find(
+            [p for p in parameters if isinstance(p, DTensor) or is_flattened(p)]
+        ):
             if isinstance(module, FSDPModule):
                 module.reshard()
             else:
                 _reshard_flattened(module)
 
-    def _find(self, keys: set[int]) -> list[Any]:
+    def _find(self, parameters: list[Tensor]) -> list[Any]:
+        keys, flat = set(map(id, parameters)), any(map(is_flattened, parameters))
         if not keys <= self._sought:
             inside = () if self._model is None else self._model.modules()
-            modules = [module for module in inside if isinstance(module, KINDS)]
+            modules = [m for m in (*inside, *fully_sharded_modules()) if isinstance(m, KINDS)]
             # `model` may be absent, or lie inside the root wrapper.
-            if not keys <= {id(p) for module in modules for p in _own_parameters(module)}:
-                modules += search_heap(lambda kind: issubclass(kind, KINDS))
+            if flat and not keys <= {id(p) for module in modules for p in _own_parameters(module)}:
+                modules += search_heap(lambda kind: issubclass(kind, FullyShardedDataParallel))
             self._found.update({id(module): module for module in modules})
             self._sought |= keys
         known = self._found.values() if keys else ()

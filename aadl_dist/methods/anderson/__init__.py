@@ -1,0 +1,1 @@
+"""The types that extrapolate from a history of strides. `base` has their step."""

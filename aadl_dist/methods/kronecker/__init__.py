@@ -1,0 +1,1 @@
+"""Whitening matrices by Kronecker factors, for "preconditioned" and "quasi_newton"."""

@@ -1,0 +1,154 @@
+"""Which entries may move, and how far, in the units that the user has given.
+
+An entry's unit is its size plus its group's rate. One whose gradient is exactly 0 is held. One that
+the loop wrote back after our move is at a bound, and is pinned there until the gradient points
+inwards (Bertsekas, 1982). The direction remembers that, by ±PINNED in the entry's place.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aadl_dist.distributed.exchange import Exchange, is_flat, whole_shape
+from aadl_dist.methods.quasi_newton.space import Part
+from aadl_dist.storage.vectors import Slots
+
+PINNED = 2.0**-126  # the least normal number of every dtype that a direction may have
+# Beyond half of itself, a positive entry may lose this share of its group's rate.
+CROSSING = 0.1
+
+
+class Extent(NamedTuple):
+    """Of a direction, over all ranks."""
+
+    slope: float
+    length: float
+    gradient: float  # the norm of the free entries' gradient
+    size: float  # the largest entry, in its unit
+    excess: float  # the largest entry, as a multiple of how far it may go
+    has_pins: bool
+    has_crossed: bool  # a tensor that had always been positive is so no longer
+
+
+def pinned_in(direction: Tensor) -> Tensor:
+    return direction.abs() == PINNED
+
+
+def trial_point(part: Part, direction: Tensor, length: float, has_pins: bool) -> Tensor:
+    """As the weights can hold it."""
+    if not length:
+        return part.accepted
+    direction = direction.masked_fill(pinned_in(direction), 0) if has_pins else direction
+    point = torch.add(part.accepted.to(part.first.dtype), direction, alpha=length)
+    return point.to(part.accepted.dtype)
+
+
+def pin_edited(part: Part, direction: Tensor, expected: Tensor) -> None:
+    """At a point that is about to be accepted."""
+    edit = expected - part.first
+    direction.copy_(torch.where(edit != 0, edit.sign() * PINNED, direction))
+
+
+def free_gradient(part: Part, direction: Tensor, has_pins: bool) -> None:
+    """Into `second`."""
+    part.second.copy_(part.gradient)
+    if has_pins:
+        part.second.masked_fill_(pinned_in(direction) & (direction.sign() * part.gradient < 0), 0)
+
+
+def units(part: Part, rate: float) -> Tensor:
+    return part.accepted.to(part.first.dtype).abs().add_(rate)
+
+
+class Positives:
+    """A tensor that has always been positive may hold variances or scales.
+
+    Beyond zero their gradient is often finite and only the loss is NaN, so without a loss they
+    approach it by halves. One that really has to cross is slowed once.
+    """
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._places = {
+            shard.number: (part, place, torch.ones(1, device=part.first.device))
+            for part in parts
+            for place, shard in enumerate(part.bucket.shards)
+            if whole_shape(shard).numel() and not is_flat(shard)
+        }
+        self._known: list[tuple[Part, int]] = []
+
+    def slots(self) -> Slots:
+        places = self._places.values()
+        return {id(p.bucket.shards[n].parameter): {"is_positive": flag} for p, n, flag in places}
+
+    def review(self, ranks: Exchange, afresh: bool) -> None:
+        """All ranks at once."""
+        said = [
+            (part.bucket.shards[n], bool((afresh or flag) and (_accepted(part, n) > 0).all()))
+            for part, n, flag in self._places.values()
+        ]
+        self._known = []
+        for index, holders in ranks.census(said):
+            if ranks.rank in holders:
+                part, place, flag = self._places[index]
+                flag.fill_(all(holders.values()))
+                self._known += [(part, place)] * all(holders.values())
+
+    def drains(self, part: Part, rate: float) -> list[Tensor]:
+        """Of the direction in `second`. Infinite for a tensor that has crossed zero."""
+        pairs = ((_accepted(p, n), p.seconds[n]) for p, n in self._known if p is part)
+        return [
+            torch.where(weights > 0, move / (weights / -2 - CROSSING * rate), torch.inf).max()
+            for weights, move in pairs
+            if weights.numel()
+        ]
+
+
+def confine(
+    ranks: Exchange,
+    parts: Sequence[Part],
+    spare: int,
+    rates: Sequence[float],
+    has_pins: bool,
+    radius: float,
+    positives: Positives | None,
+) -> Extent:
+    """Make what is in `second` the direction, without the entries that may not move.
+
+    An entry may go as far as its own size plus `radius` times its group's rate.
+    """
+    mine = np.zeros(len(Extent._fields))
+    for part in parts:
+        direction, move, gradient = part.change_rows[spare], part.second, part.gradient
+        rate, stays = rates[part.bucket.group], None
+        if has_pins:
+            is_pinned, side = pinned_in(direction), direction.sign()
+            gradient = gradient.masked_fill(is_pinned & (side * gradient < 0), 0)
+            stays = is_pinned & ((gradient == 0) | (side * move >= 0))
+            move.masked_fill_(stays, 0)
+        move.masked_fill_(gradient == 0, 0)
+        direction.copy_(move if stays is None else torch.where(stays, direction, move))
+        gram = part.products([move, gradient]).view(-1)
+        sizes, lengths = part.accepted.to(move.dtype).abs(), move.abs()
+        room = torch.add(sizes, radius * rate, out=part.first)
+        peaks: list[Any] = [(lengths / sizes.add_(rate)).max(), lengths.div_(room).max()]
+        peaks += [] if stays is None else [stays.any()]
+        peaks += positives.drains(part, rate) if positives else []
+        length, slope, _, norm, size, excess, *rest = torch.cat([gram, torch.stack(peaks)]).tolist()
+        pins = rest.pop(0) if has_pins else 0
+        excess = max([excess, *(drain for drain in rest if drain < math.inf)])
+        mine[:3] += ranks.share(part.sharding) * np.array([slope, length, norm])
+        mine[3:] = np.maximum(mine[3:], [size, excess, pins, math.inf in rest])
+    rows = ranks.all_gather(mine)
+    (slope, length, norm), peaks = rows[:, :3].sum(0).tolist(), rows[:, 3:].max(0).tolist()
+    size, excess, pins, crossed = peaks
+    return Extent(
+        slope, math.sqrt(length), math.sqrt(norm), size, excess, bool(pins), bool(crossed)
+    )
+
+
+def _accepted(part: Part, place: int) -> Tensor:
+    return part.bucket.views("accepted")[place]

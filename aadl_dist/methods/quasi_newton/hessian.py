@@ -1,0 +1,109 @@
+"""The inverse Hessian: limited for a large model, and dense for a small one."""
+
+import numpy as np
+from torch import Tensor
+
+from aadl_dist.distributed.collectives import Array
+from aadl_dist.distributed.exchange import Exchange
+from aadl_dist.engine.step import Step
+from aadl_dist.methods.quasi_newton import limited
+from aadl_dist.methods.quasi_newton.constraints import Positives, units
+from aadl_dist.methods.quasi_newton.dense import Dense, Numbering, scales_of
+from aadl_dist.methods.quasi_newton.guess import Guess, Strength
+from aadl_dist.methods.quasi_newton.limited import Pairs
+from aadl_dist.methods.quasi_newton.space import Part
+from aadl_dist.options import Options
+from aadl_dist.storage.vectors import Extras, Slots, Vectors
+
+DENSE_LIMIT = 1500  # weights, up to which a dense step costs no more than a limited one
+# A network's dense matrix starts from the whitening, once that has learnt from so many pairs. A fit
+# is not whitened, which would drive the flat entries behind a softplus into saturation.
+WHITENED_PAIRS = 60
+USUAL_RATE = 1e-3  # for an optimizer that has none
+
+
+class Workspace(Extras):
+    """All that goes with this rank's vectors. Its methods take the numbers that are saved."""
+
+    def __init__(self, vectors: Vectors, options: Options) -> None:
+        every = [Part(bucket) for bucket in vectors.buckets]
+        self.parts = [part for part in every if part.bucket.size]
+        self.guess, self.positives = Guess(every, vectors.shards, options), Positives(every)
+        self._every, self.capacity = every, options.history_depth - 1
+        self._limit = DENSE_LIMIT if options.dense_limit is None else options.dense_limit
+
+    def slots(self) -> Slots:
+        flags = self.positives.slots()
+        return {key: slots | flags.get(key, {}) for key, slots in self.guess.slots().items()}
+
+    def tensors(self) -> list[Tensor]:
+        return self.guess.tensors()
+
+    def meet(self, step: Step, pairs: Pairs) -> None:
+        """All ranks at once, before the first use."""
+        self.guess.owners.appoint(step.ranks, step.warn_once if pairs.count else None)
+        self.positives.review(step.ranks, afresh=False)
+        self._numbering = numbering = Numbering(step.ranks, self._every)
+        is_network = numbering.matrices > 0 and numbering.tensors > 1
+        self._whitened_pairs = min(WHITENED_PAIRS, numbering.size // 10) * is_network
+        self._is_small = numbering.size <= self._limit
+
+    def least_units(self, step: Step) -> list[float]:
+        """Each group's rate. In a small fit, a start that is smaller still, and not 0, counts."""
+        rates = np.array([abs(float(group.get("lr") or USUAL_RATE)) for group in step.groups])
+        if not self._is_small or self._whitened_pairs:
+            return rates.tolist()
+        least = rates.copy()
+        for part in self.parts:
+            least[part.bucket.group] = min(least[part.bucket.group], part.first.abs().min().item())
+        least = step.ranks.all_gather(least).min(0)
+        return np.where(least > 0, least, rates).tolist()
+
+    def take_memory(self, dense: Dense) -> bool:
+        """Whether that has cost a matrix of another size, as after a load."""
+        size, was_in_use = self._numbering.size * self._is_small, dense.scale > 0
+        if is_new := len(dense.triangle) != size * (size + 1) // 2:
+            dense.triangle = np.zeros(size * (size + 1) // 2)
+        return is_new and was_in_use
+
+    @np.errstate(all="ignore")
+    def learn(
+        self, ranks: Exchange, pairs: Pairs, dense: Dense, rates: list[float], s_b_s: float | None
+    ) -> None:
+        """From the newest pair."""
+        if dense.scale:
+            s, y = self._pair(ranks, pairs.rows[-1])
+            dense.learn(s, y, s_b_s)
+        elif self._is_small and pairs.count > self._whitened_pairs:
+            known = [self._pair(ranks, row) for row in pairs.rows]
+            matrix, (s, y) = self._initial_matrix(ranks, pairs, rates), known[-1]
+            dense.begin(matrix, float(s @ y / (y @ matrix @ y)))
+            for s, y in known:
+                dense.learn(s, y, None)
+            pairs.columns = []
+        else:
+            limited.learn(ranks, self.parts, pairs, self.guess, self.capacity)
+
+    def descend(self, ranks: Exchange, pairs: Pairs, dense: Dense) -> None:
+        """Replace the gradient in `second` by -H times it."""
+        if dense.scale:
+            (gradient,) = self._numbering.gather(ranks, (part.second for part in self._every))
+            self._numbering.scatter(ranks, -dense.times(gradient))
+        else:
+            limited.descend(
+                ranks, self.parts, pairs, self.guess, self._strength(pairs), self.capacity
+            )
+
+    def _pair(self, ranks: Exchange, row: int) -> Array:
+        moves = (part.move_rows[row] for part in self._every)
+        return self._numbering.gather(ranks, moves, (part.change_rows[row] for part in self._every))
+
+    def _initial_matrix(self, ranks: Exchange, pairs: Pairs, rates: list[float]) -> Array:
+        if self._whitened_pairs:
+            return self._numbering.assemble(ranks, self.guess.blocks(self._strength(pairs)))
+        sizes = (units(part, rates[part.bucket.group]) for part in self._every)
+        gradients = (part.gradient for part in self._every)
+        return np.diag(scales_of(*self._numbering.gather(ranks, sizes, gradients)) ** 2)
+
+    def _strength(self, pairs: Pairs) -> Strength:
+        return Strength.after(pairs.count, self._numbering.size)

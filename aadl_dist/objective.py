@@ -1,0 +1,40 @@
+"""The function that an optimizer minimises, read from its groups, its scaler and its closure."""
+
+from numbers import Real
+from typing import Any
+
+from torch import Tensor, optim
+
+from aadl_dist.storage.shards import local_tensor
+
+COUPLED_OPTIMIZERS = (
+    *(optim.SGD, optim.Adam, optim.Adadelta, optim.Adagrad, optim.Adamax),
+    *(optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop),
+)
+# What torch, pytorch-optimizer, and DeepSpeed's two Adams call the choice.
+DECOUPLING_FLAGS = ("decoupled_weight_decay", "weight_decouple", "adam_w_mode", "adamw_mode")
+
+
+def gradient_factor(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
+    """Turns `.grad` into that of what is minimised. A fused optimizer unscales it by itself."""
+    return (-1 if group.get("maximize") else 1) / float(getattr(optimizer, "grad_scale", None) or 1)
+
+
+def weight_decay(group: dict[str, Any]) -> float:
+    return float(group.get("weight_decay") or 0)
+
+
+def decay_is_coupled(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+    """Whether it is added to the gradient, and so is a penalty on the loss."""
+    for flag in DECOUPLING_FLAGS:
+        if (decoupled := group.get(flag, getattr(optimizer, flag, None))) is not None:
+            return not decoupled
+    return isinstance(optimizer, COUPLED_OPTIMIZERS) and not isinstance(optimizer, optim.AdamW)
+
+
+def minimised_loss(loss: Any, groups: list[dict[str, Any]]) -> float | None:
+    """What a closure returned, if it is one number that all groups push the same way."""
+    if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
+        loss = local_tensor(loss).item()
+    signs = {-1 if group.get("maximize") else 1 for group in groups}
+    return signs.pop() * float(loss) if isinstance(loss, Real) and len(signs) == 1 else None

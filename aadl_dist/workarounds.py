@@ -1,0 +1,54 @@
+"""What neither torch nor the frameworks offer a public way to do. Each says why it is needed."""
+
+import gc
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import _composable_state
+from torch.utils.hooks import RemovableHandle
+
+
+def search_heap(is_wanted: Callable[[type], bool]) -> list[Any]:
+    """No parameter refers to its FSDP1 module, and no optimizer to its DeepSpeed engine.
+
+    It is the last resort where `model` does not lead there. It takes a good part of a second.
+    """
+    everything = gc.get_objects()
+    kinds = set(filter(is_wanted, set(map(type, everything))))
+    return [item for item in everything if type(item) in kinds]
+
+
+def fully_sharded_modules() -> list[nn.Module]:
+    """No parameter refers to its FSDP2 module either, but torch keeps a table of them."""
+    return list(_composable_state._module_state_mapping)
+
+
+def callers() -> Iterator[FrameType]:
+    """Only the caller tells `set_optimizer_state_dict`'s template from a save, and nothing that
+    Hugging Face's Trainer gives a callback refers to the Trainer."""
+    return (frame for frame, _ in traceback.walk_stack(None))
+
+
+def before_any_forward(action: Callable[[nn.Module], object]) -> RemovableHandle:
+    """An optimizer does not know its modules, so a trial and a resume have to watch them all."""
+    hook = torch.compiler.disable(lambda module, _: action(module) and None)
+    return nn.modules.module.register_module_forward_pre_hook(hook)
+
+
+def is_profiling() -> bool:
+    """`record_function` costs a tenth of a small model's step even if nothing records."""
+    return torch.autograd._profiler_enabled()
+
+
+def register_twin(private: Any, group: Any) -> None:
+    """`new_group` needs every rank of the world, so ours is made by hand. torch looks a group's
+    ranks up even when it is given the rank within the group."""
+    known_ranks = dist.distributed_c10d._world.pg_group_ranks
+    known_ranks[private] = known_ranks[group]
+    weakref.finalize(group, known_ranks.pop, private, None)
