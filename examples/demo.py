@@ -67,11 +67,7 @@ def train(method: str, steps: int, rank: int, ranks: int, rate: float = 1e-3) ->
         return loss
 
     while len(records) < steps:
-        if method == "L-BFGS":
-            optimizer.step(closure)
-        else:
-            closure()
-            optimizer.step()
+        optimizer.step(closure)
     errors, seconds = np.array(records[:steps]).T
     report = str(stats(optimizer)) if method == "quasi_newton" else ""
     return Curve(np.fmin.accumulate(errors), seconds, report)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import trange
 
-from aadl_dist import accelerate, averaged_weights, stats
+from aadl_dist import accelerate, remove_acceleration, stats
 
 
 def truth(points: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def joined() -> Iterator[tuple[int, int]]:
 
 def train(model: Poisson, points: Tensor, steps: int, rank: int, ranks: int) -> None:
     residuals = DistributedDataParallel(model) if ranks > 1 else model
-    optimizer = torch.optim.Adam(model.parameters())  # takes only the first few steps
+    optimizer = torch.optim.Adam(model.parameters())  # its rate is only a unit of length
     accelerate(optimizer, "quasi_newton")
     bar = trange(steps, unit="step", disable=rank != 0)
     for _ in bar:
@@ -88,14 +88,11 @@ def train(model: Poisson, points: Tensor, steps: int, rank: int, ranks: int) -> 
         # DDP averages over ranks, so this gives the mean over all points however they divide.
         loss = residuals(points[rank::ranks]).square().sum() * ranks / len(points)
         loss.backward()
-        optimizer.step()
+        optimizer.step(lambda loss=loss: loss)
         bar.set_postfix(loss=loss.item(), refresh=False)
-    # The last move has not been judged yet, so keep the last accepted point.
-    with averaged_weights(optimizer):
-        accepted = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    model.load_state_dict(accepted)
     if rank == 0:
         print(stats(optimizer))
+    remove_acceleration(optimizer)  # leaves the last accepted point in the weights
 
 
 def draw(model: Poisson, path: Path) -> None:

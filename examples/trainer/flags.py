@@ -21,7 +21,12 @@ ACCELERATION_FLAGS: dict[str, Callable[[str], Any]] = {
     "outer_lr": float,
     "outer_momentum": float,
 }
+# Flags that only the types that jump have a use for.
+JUMPING_FLAGS = ("relaxation", "history_depth", "reg_acc", "average")
 ACCELERATION_HELP = """\
+--acceleration-type
+    is preconditioned unless you type it. With --head-only, --layout local or
+    an option of the jumps it is auto. A resumed run keeps its own.
 --head-only --acceleration-type quasi_newton
     fits the head by a quasi-Newton method, which ignores --lr and --schedule
     once it takes over. Its averaged weights are its last accepted point. It
@@ -92,6 +97,13 @@ def parse(description: str | None, **defaults: Any) -> argparse.Namespace:
     add("--history-dtype", choices=["bfloat16", "float32", "float64"], default=argparse.SUPPRESS)
     parser.set_defaults(**defaults)
     return parser.parse_args()
+
+
+def default_type(flags: argparse.Namespace) -> str:
+    is_ordinary = not flags.head_only and flags.layout != "local"
+    return (
+        "preconditioned" if is_ordinary and not any(f in flags for f in JUMPING_FLAGS) else "auto"
+    )
 
 
 def acceleration_options(flags: argparse.Namespace) -> dict[str, Any]:

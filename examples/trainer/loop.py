@@ -13,6 +13,7 @@ from tqdm import tqdm
 from aadl_dist import stats
 from trainer import checkpoints, metrics, output, settings
 from trainer.errors import InputError, explained, failing_together, from_every_rank
+from trainer.flags import default_type
 from trainer.launch import Place
 from trainer.run import Accelerate, Run
 from trainer.tasks import HeadTask, ImageTask
@@ -30,6 +31,10 @@ def fit(
     current = settings.describe(datasets[0], flags, place.world_size)
     # The accelerated run goes first, so that a bad option shows at once.
     found = {name: output.prepare(name, current, flags, place) for name in reversed(runs)}
+    if "acceleration_type" not in flags:
+        begun = found["accelerated"] and checkpoints.read(found["accelerated"], place, mmap=True)
+        kind = settings.type_in(begun["settings"]) if begun else default_type(flags)
+        flags.acceleration_type = current["acceleration_type"] = kind
     task = (HeadTask if flags.head_only else ImageTask)(*datasets, flags, place)
     for resumed in filter(None, found.values()):
         _refuse_an_earlier_end(resumed, task, flags)

@@ -74,7 +74,7 @@ def plot(paths: list[Path]) -> Figure:
     for index, path in enumerate(paths):
         columns, name = read(path), path.parent.name
         average = "EMA" if name == "plain" else "averaged_weights"
-        width = 4 if name == "plain" else 1.5  # without jumps, the two curves coincide
+        width = 2.5 if name == "plain" else 1.5  # without jumps, the two curves coincide
         for axis, metric in zip(axes, PLOTTED[1:], strict=False):
             axis.plot(columns["step"], columns[metric], f"C{index}.-", label=name, lw=width)
             if averaged := columns.get(f"averaged_{metric}"):

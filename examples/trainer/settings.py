@@ -60,6 +60,11 @@ def check(checkpoint: Path, saved: Settings, current: Settings) -> None:
         raise InputError(f"{checkpoint} was saved with {'; and with '.join(clashes)}")
 
 
+def type_in(saved: Settings) -> str:
+    """A checkpoint that records none is from when "auto" was the default."""
+    return saved.get("acceleration_type", "auto")
+
+
 def changes(saved: Settings, current: Settings) -> list[str]:
     """For the user to see, since a flag that is not typed again falls back to its default."""
     if "class names" not in saved:
@@ -68,6 +73,7 @@ def changes(saved: Settings, current: Settings) -> list[str]:
             f"run's flags apply, with --lr {current['lr']}, --momentum {current['momentum']} and "
             f"--weight-decay {current['weight_decay']}."
         ]
+    saved = saved | {"acceleration_type": type_in(saved)}
     return [
         f"{_flag(name)} was {saved.get(name, 'unset')} and is now {current.get(name, 'unset')}"
         for name in saved | current
