@@ -2,14 +2,28 @@
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import cost, harm, local_sgd, noisy, quasi_newton, reporting, smooth
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
-SUITES = ("quasi_newton", "smooth", "harm", "noisy", "local", "cost")
+from benchmarks import (
+    averaging,
+    certified,
+    cost,
+    harm,
+    local_sgd,
+    noisy,
+    quasi_newton,
+    quasi_newton_cost,
+    reporting,
+    smooth,
+)
+
+SUITES = ("noisy", "quasi_newton", "certified", "smooth", "harm", "averaging", "local", "cost")
 
 
 def main() -> None:
@@ -34,22 +48,30 @@ def main() -> None:
         default=Path("data/cifar10"),
         help="folder of {train,test}/<class>/ images",
     )
+    parser.add_argument(
+        "--nist",
+        type=Path,
+        default=Path("data/nist-strd"),
+        help="folder of the .dat files of NIST's nonlinear regression problems",
+    )
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     threadpool_limits(1)
     args.output.mkdir(parents=True, exist_ok=True)
     seeds = range(args.first_seed, args.first_seed + args.seeds)
-    roots = {"fashion": args.fashion, "cifar": args.cifar, "characters": Path()}
+    roots = {"fashion": args.fashion, "cifar": args.cifar, "nist": args.nist, "text": Path()}
     for name in [name for name, root in roots.items() if not root.is_dir()]:
-        print(f"Leaving out the {name} task: {roots.pop(name)} is not a folder (see --{name}).")
+        print(f"Leaving out what needs {name}: {roots.pop(name)} is not a folder (see --{name}).")
     suites = {
         "smooth": lambda: smooth.run(args.output, seeds, args.workers),
         "quasi_newton": lambda: quasi_newton.run(args.output, seeds, args.workers),
         "harm": lambda: harm.run(args.output, seeds, args.workers),
-        "noisy": lambda: noisy.run(args.output, seeds, args.workers, roots),
+        "noisy": lambda: noisy.run(seeds, args.workers, roots),
+        "averaging": lambda: averaging.run(seeds, args.workers, roots),
+        "certified": lambda: certified.run(args.nist, args.workers) if "nist" in roots else {},
         "local": lambda: local_sgd.run(seeds, args.fashion) if "fashion" in roots else {},
-        "cost": lambda: cost.run(args.device),
+        "cost": lambda: cost.run(args.device) | quasi_newton_cost.run(),
     }
     for name in args.suites:
         reporting.write(args.output, name, suites[name]())

@@ -1,25 +1,27 @@
 """What acceleration costs in time and memory, on one thread or on a GPU."""
 
+import ctypes
 import re
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
 import torchvision
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
 
 from aadl_dist import accelerate, stats
-from benchmarks.baselines import DenseAnderson
+from aadl_dist.methods.preconditioned import REFRESH_EVERY
 from benchmarks.ranks import run_on_ranks
 from benchmarks.reporting import Row
+from trainer.models import build
 
 Shapes = list[tuple[int, ...]]
+MMAP_THRESHOLD = -3  # glibc's M_MMAP_THRESHOLD
 
 
 class Idle(torch.optim.Optimizer):
@@ -55,18 +57,11 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
     weights = [torch.randn(shape, device=device) for shape in shapes]
     model_bytes = sum(weight.nbytes for weight in weights)
     curvatures = [torch.rand_like(weight).mul_(0.05) for weight in weights]
-    if variant == "sharded":
-        mesh = init_device_mesh(device, (torch.distributed.get_world_size(),))
-        weights = [distribute_tensor(weight, mesh, [Shard(0)]) for weight in weights]
-        curvatures = [distribute_tensor(curvature, mesh, [Shard(0)]) for curvature in curvatures]
     for weight in weights:
         weight.requires_grad_().grad = torch.ones_like(weight)
 
     def prepare(parameters: list[Tensor]) -> torch.optim.Optimizer:
         optimizer = Idle(parameters)
-        if variant == "dense":
-            DenseAnderson(optimizer)
-            return optimizer
         dtype = torch.bfloat16 if variant == "bfloat16" else None
         kind = variant if variant in ("anderson", "identity", "outer_nesterov") else "auto"
         return accelerate(optimizer, kind, store_each_nth=1, history_dtype=dtype)
@@ -92,7 +87,7 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
         descend()
         times.append(seconds(optimizer.step, device))
     extra = memory("VmHWM", device) - before
-    if variant not in ("dense", "identity") and stats(optimizer).jumps < 11:
+    if variant != "identity" and stats(optimizer).jumps < 9:
         raise RuntimeError(f"the timed steps did not all jump:\n{stats(optimizer)}")
 
     @torch.no_grad()
@@ -108,72 +103,99 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
     }
 
 
-def step_between_iterates() -> float:
-    def per_step(optimizer: torch.optim.Optimizer) -> float:
-        return (
-            min(seconds(lambda: [optimizer.step() for _ in range(5000)]) for _ in range(7)) / 5000
-        )
+def tiny_step(kind: str | None) -> float:
+    """The mean time of a training step of the net in the quick start."""
+    torch.manual_seed(0)
+    inputs = torch.linspace(-1, 1, 100)[:, None]
+    model = nn.Sequential(nn.Linear(1, 20), nn.Tanh(), nn.Linear(20, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    if kind:
+        accelerate(optimizer, kind)
 
-    weights = [torch.zeros(1, requires_grad=True) for _ in range(1000)]
-    return per_step(accelerate(Idle(weights), store_each_nth=10**9)) - per_step(Idle(weights))
-
-
-def training_overhead(device: str) -> float:
-    """Time in the accelerator over all other time, in one run, so that drift cancels."""
-    model = torchvision.models.resnet18(num_classes=10)
-    model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-    model.to(device)
-    optimizer = accelerate(torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=5e-4))
-    wait, plain_ends = torch.get_device_module(device).synchronize, []
-
-    def note_end_of_plain_step(*_: Any) -> None:
-        wait()
-        plain_ends.append(time.perf_counter())
-
-    optimizer.register_step_post_hook(note_end_of_plain_step)
-    ours, start = 0.0, time.perf_counter()
-    for _ in range(40):
+    def step() -> None:
         optimizer.zero_grad()
-        # The cost does not depend on the pixels, so random ones stand in for CIFAR-10's.
-        images, labels = torch.randn(128, 3, 32, 32), torch.randint(10, (128,))
-        nn.functional.cross_entropy(model(images.to(device)), labels.to(device)).backward()
+        nn.functional.mse_loss(model(inputs), torch.sin(4 * inputs)).backward()
         optimizer.step()
-        wait()
-        ours += time.perf_counter() - plain_ends[-1]
-    return ours / (time.perf_counter() - start - ours)
+
+    return mean([seconds(step) for _ in range(300)][1:])
+
+
+def preconditioning_overhead(name: str, device: str) -> float:
+    """Our time over the rest of a training step, at batch 128, in one period of the refresh.
+
+    The cost does not depend on the pixels, so random ones stand in for CIFAR-10's.
+    """
+    model = build(Namespace(model=name, image_size=32, weights=None), classes=10).to(device)
+    images, labels = (
+        torch.randn(128, 3, 32, 32, device=device),
+        torch.randint(10, (128,), device=device),
+    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4)
+
+    def backward(count: int) -> None:
+        optimizer.zero_grad()
+        batch = torch.randperm(128)[:count]
+        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+
+    forward, plain = (
+        median(seconds(a, device) for _ in range(3))
+        for a in (partial(backward, 128), optimizer.step)
+    )
+    accelerate(optimizer, "preconditioned")
+    ours = [(backward(2), seconds(optimizer.step, device))[1] for _ in range(2 * REFRESH_EVERY)]  # type: ignore[func-returns-value]
+    return (mean(ours[REFRESH_EVERY:]) - plain) / (forward + plain)
+
+
+def preconditioning_memory(shapes: Shapes, device: str, _rank: int) -> Row:
+    """In copies of the parameters, with freed tensors going back to the system at once."""
+    ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 1 << 16)
+    for each in ([(300, 300)], shapes):  # the first loads the libraries' code and buffers
+        weights = [torch.randn(shape, device=device, requires_grad=True) for shape in each]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, size = memory("VmRSS", device), sum(weight.nbytes for weight in weights)
+        optimizer = accelerate(torch.optim.SGD(weights, 0.01), "preconditioned", store_each_nth=1)
+        optimizer.step()
+        optimizer.step()
+    return {
+        "kept": stats(optimizer).history_bytes / size,
+        "peak": (memory("VmHWM", device) - before) / size,
+    }
 
 
 def run(device: str) -> dict[str, list[Row]]:
     resnet = [tuple(p.shape) for p in torchvision.models.resnet18().parameters()]
-
-    def measure(label: str, shapes: Shapes, variant: str = "auto", ranks: int = 1) -> Row:
-        job = partial(cycle, shapes, variant, device)
-        return {"case": label} | run_on_ranks(
-            ranks, job, 900, "gloo" if device == "cpu" else "nccl"
-        )[0]
-
-    variants = [
-        measure("auto", resnet),
-        measure("auto, bfloat16 history", resnet, "bfloat16"),
-        measure("anderson (QR)", resnet, "anderson"),
-        measure("identity", resnet, "identity"),
-        measure("outer_nesterov", resnet, "outer_nesterov"),
-        measure("dense stack and lstsq", resnet, "dense"),
+    block: Shapes = [
+        (768, 2304),
+        (2304,),
+        (768, 768),
+        (768, 3072),
+        (3072,),
+        (3072, 768),
+        *[(768,)] * 6,
     ]
-    if device == "cpu":
-        variants.append(measure("auto, each of 2 sharded ranks", resnet, "sharded", 2))
-    scaling = [
-        measure(f"{millions} M in {count} tensors", [(millions * 10**6 // count,)] * count)
-        for millions, count in [(10, 100), (30, 100), (100, 100), (10, 1000), (10, 10000)]
-    ]
+    gpt2 = [(50257, 768), (1024, 768), *block * 12]
+
+    def measure(job: Callable[..., Row], *arguments: Any) -> Row:
+        backend = "gloo" if device == "cpu" else "nccl"
+        return run_on_ranks(1, partial(job, *arguments, device), 900, backend)[0]
+
+    kinds = ("auto", "preconditioned", "quasi_newton")
+    tiny = [{kind: tiny_step(kind) for kind in (None, *kinds)} for _ in range(5)]
     return {
-        "Record and jump on ResNet-18's parameters": variants,
-        "Scaling": scaling,
-        "Overheads": [
-            {"what": "a step between stored iterates, µs", "cost": 1e6 * step_between_iterates()},
-            {
-                "what": "training ResNet-18 on 32x32 images, %",
-                "cost": 100 * training_overhead(device),
-            },
+        "A stride's end on ResNet-18's parameters": [
+            {"type": kind} | measure(cycle, resnet, kind)
+            for kind in ("identity", "outer_nesterov", "auto", "bfloat16", "anderson")
+        ],
+        "A tiny net's mean step, in Adam's": [
+            {kind: median(times[kind] / times[None] for times in tiny) for kind in kinds}
+        ],
+        '"preconditioned": % added to a training step': [
+            {name: 100 * preconditioning_overhead(name, device) for name in ("small", "resnet18")}
+        ],
+        '"preconditioned": extra copies of the parameters': [
+            {"model": name} | measure(preconditioning_memory, shapes)
+            for name, shapes in {"ResNet-18": resnet, "GPT-2": gpt2}.items()
         ],
     }

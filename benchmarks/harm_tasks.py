@@ -120,6 +120,21 @@ def coin_biases(make: Make, coins: int = 6) -> Task:
     return Task([(make([biases]), loss)], lambda: loss() - loss(heads))
 
 
+def near_a_bound(make: Make, is_probability: bool) -> Task:
+    """Variances that end near 0, or probabilities near 1. Beyond, only the loss is NaN."""
+    goal = 0.99 + 0.009 * torch.rand(4) if is_probability else 0.02 + 0.1 * torch.rand(4)
+    x = torch.full((4,), 0.5 if is_probability else 1.0, requires_grad=True)
+
+    def loss(x: Tensor = x) -> Tensor:
+        return (
+            -(goal * x.log() + (1 - goal) * (1 - x).log()).sum()
+            if is_probability
+            else (goal / x + x.log()).sum()
+        )
+
+    return Task([(make([x]), loss)], lambda: loss() - loss(goal))
+
+
 def counts(make: Make) -> Task:
     """Poisson regression from far below, so that a long, even slope ends at an exponential wall."""
     features = torch.cat([torch.ones(60, 1), 0.3 * torch.randn(60, 3)], dim=1)
@@ -208,6 +223,8 @@ TURNING: dict[str, Callable[[], Task]] = {
 BOUNDED: dict[str, Callable[[], Task]] = {
     "standard deviations, Adam": partial(noise_levels, adam(0.005)),
     "probabilities, Adam": partial(coin_biases, adam(0.001)),
+    "small variances, Adam": partial(near_a_bound, adam(0.001), False),
+    "probabilities near 1, Adam": partial(near_a_bound, adam(0.001), True),
     "exponential wall, momentum": partial(counts, sgd(0.003, momentum=0.9)),
     "noisy small group, SGD": partial(two_scales, sgd(1.0)),
     "smooth small group, SGD": partial(two_scales, sgd(1.0), 0.0),

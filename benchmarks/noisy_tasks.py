@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, cross_entropy
-from torchvision import datasets
+from torchvision import datasets, models
+from torchvision.models.resnet import BasicBlock
 
 Data = tuple[Tensor, Tensor]
 
@@ -36,11 +37,16 @@ def cifar10(root: Path) -> tuple[Data, Data]:
     def split(name: str) -> Data:
         folder = datasets.ImageFolder(root / name)
         pixels = torch.from_numpy(np.stack([np.asarray(image) for image, _ in folder]))
-        images = avg_pool2d(pixels.permute(0, 3, 1, 2) / 255, 2)
-        return (images - 0.47) / 0.25, torch.tensor(folder.targets)
+        return (pixels.permute(0, 3, 1, 2) / 255 - 0.47) / 0.25, torch.tensor(folder.targets)
 
     images, labels = split("test")
-    return split("train"), (images[::2], labels[::2])
+    return split("train"), (images[::4], labels[::4])
+
+
+@cache
+def halved_cifar10(root: Path) -> tuple[Data, Data]:
+    (images, labels), (held_out, truth) = cifar10(root)
+    return (avg_pool2d(images, 2), labels), (avg_pool2d(held_out, 2), truth)
 
 
 @cache
@@ -89,23 +95,77 @@ class CharacterTransformer(nn.Module):
         return self.head(hidden)
 
 
+def residual() -> nn.Module:
+    def halving(a: int, b: int) -> nn.Module:
+        return BasicBlock(
+            a, b, 2, nn.Sequential(nn.Conv2d(a, b, 1, 2, bias=False), nn.BatchNorm2d(b))
+        )
+
+    stem = nn.Conv2d(3, 16, 3, 2, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()
+    blocks = BasicBlock(16, 16), halving(16, 32), halving(32, 64)
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+def vision_transformer() -> nn.Module:
+    return models.VisionTransformer(16, 4, 2, 4, hidden_dim=48, mlp_dim=96, num_classes=10)
+
+
+class CharacterLstm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(128, 32)
+        self.lstm = nn.LSTM(32, 96, batch_first=True)
+        self.head = nn.Linear(96, 128)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+
+@cache
+def imagenet_weights() -> dict[str, Tensor]:
+    from huggingface_hub import hf_hub_download  # only this task needs them
+    from safetensors.torch import load_file
+
+    return load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+
+
+def pretrained() -> nn.Module:
+    """The first two of ResNet-18's four stages, which hold enough for images of 32 pixels."""
+    whole = models.resnet18()
+    whole.load_state_dict(imagenet_weights())
+    stages = list(whole.children())[:6]
+    return nn.Sequential(*stages, whole.avgpool, nn.Flatten(), nn.Linear(128, 10))
+
+
 def loss_on(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     return cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
 
 
 @dataclass(frozen=True)
 class NoisyTask:
+    """`rate` is where the search for the best one begins."""
+
+    data: str
     load: Callable[[Path], tuple[Data, Data]]
     build: Callable[[], nn.Module]
     batch: int
     steps: int
-    constant_rate: float
-    decaying_rate: float
+    rate: float
     adamw: bool = False
 
 
-TASKS = {
-    "fashion": NoisyTask(fashion_mnist, perceptron, 128, 5000, 0.03, 0.1),
-    "cifar": NoisyTask(cifar10, convolutional, 64, 4000, 0.03, 0.05),
-    "characters": NoisyTask(characters, CharacterTransformer, 16, 3000, 0.003, 0.005, adamw=True),
+# The defaults were chosen on these.
+SEEN_TASKS = {
+    "perceptron": NoisyTask("fashion", fashion_mnist, perceptron, 128, 2000, 0.1),
+    "conv net": NoisyTask("cifar", halved_cifar10, convolutional, 64, 500, 0.03),
+    "transformer": NoisyTask("text", characters, CharacterTransformer, 16, 500, 0.01, True),
 }
+UNSEEN_TASKS = {
+    "residual net": NoisyTask("cifar", halved_cifar10, residual, 64, 500, 0.1),
+    "vision transformer": NoisyTask(
+        "cifar", halved_cifar10, vision_transformer, 32, 500, 0.003, True
+    ),
+    "LSTM": NoisyTask("text", characters, CharacterLstm, 16, 500, 0.03, True),
+    "fine-tuning": NoisyTask("cifar", cifar10, pretrained, 16, 200, 0.003, True),
+}
+TASKS = SEEN_TASKS | UNSEEN_TASKS

@@ -1,99 +1,104 @@
-"""Deterministic losses: "quasi_newton" beside tuned Adam, L-BFGS, tuned SOAP and "auto"."""
+"""Deterministic losses: "quasi_newton" beside tuned Adam, torch's L-BFGS and SciPy."""
 
 import math
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import matplotlib.pyplot as plt
 
-from benchmarks import quasi_newton_cost
-from benchmarks.quasi_newton_tasks import SCORES, UNSEEN_TASKS
-from benchmarks.reporting import Row, in_parallel
-from benchmarks.smooth import HALF_DECADES, Curve, draw, speed_up, train
-from benchmarks.smooth_tasks import TASKS
+from benchmarks.quasi_newton_tasks import ALL_TASKS, BOUNDS, SCORES, SEEN_TASKS, UNSEEN_TASKS
+from benchmarks.reporting import HALF_DECADES, Row, in_parallel, walk
+from benchmarks.smooth import Curve, draw, speed_up, train
 
 STEPS = 1000
-RATES = [round(rate, 6) for rate in HALF_DECADES]
 # Where the search for a rate begins. It only saves time.
+FIRST_RATES = {
+    "logistic": 1.0,
+    "deblurring": 1.0,
+    "gaussian process": 1.0,
+    "spectrum": 0.01,
+    "impedance": 1e-8,
+    "membrane": 0.001,
+}
 FIRST_RATE = 0.03
-FIRST_RATES = {"logistic": 1.0, "relu": 0.1, "completion": 0.1, "deblurring": 1.0}
+RATES = [1e-9, 1e-8, 1e-7, 1e-6, 1e-5, *HALF_DECADES]
 # "quasi_newton" is not tuned: it wraps Adam at this rate on every task.
 WRAPPED_RATE = 0.01
-METHODS = ("quasi_newton", "L-BFGS", "SOAP", "auto")
+METHODS = ("quasi_newton", "L-BFGS", "SciPy L-BFGS-B", "SciPy BFGS", "auto")
+SCIPY_BFGS_LIMIT = 700  # weights. Its step takes a time of their cube
 PLOTTED = {
     "poisson": "Poisson's equation",
-    "autoencoder": "Autoencoder",
-    "deblurring": "Deblurring",
+    "relaxation": "A positive density",
+    "membrane": "A membrane's energy",
 }
+BURGERS_STEPS = (300, 3000)
 
 Curves = dict[str, Curve]
 
 
-def tune(task: str, optimizer: str, seed: int, adam: Curve | None = None) -> tuple[float, Curve]:
-    """Walk the half-decade grid while a neighbour does better. Returns the rate and its run.
-
-    Adam is rated by its lowest loss, and its rival by how soon it catches that run up.
-    """
-    runs: dict[int, Curve] = {}
-
-    def attempt(index: int) -> Curve:
-        if index not in runs:
-            # A rival that needs longer than its best run so far need not go on.
-            steps = min((len(curve.losses) for curve in runs.values()), default=STEPS)
-            until = -math.inf if adam is None else adam.target
-            runs[index] = train((task, optimizer, RATES[index]), "plain", seed, steps, until)
-        return runs[index]
-
-    def badness(index: int) -> tuple[float, int]:
-        curve = attempt(index)
-        return max(curve.best, -math.inf if adam is None else adam.target), len(curve.losses)
-
-    index, earlier = RATES.index(FIRST_RATES.get(task, FIRST_RATE)), None
-    while index != earlier:
-        near = (i for i in (index, index - 1, index + 1) if 0 <= i < len(RATES))
-        earlier, index = index, min(near, key=badness)
-    return RATES[index], attempt(index)
-
-
-def compare(task: str, seeds: range) -> tuple[Row, list[Curves]]:
-    """The rivals' rates, from the first seed, and each seed's runs until they catch Adam up."""
-    adam_rate, adam = tune(task, "adam", seeds[0])
-    soap_rate, soap = tune(task, "soap", seeds[0], adam)
-    tuned, wrapped = (task, "adam", adam_rate), (task, "adam", WRAPPED_RATE)
+def compare(task: str, seeds: range) -> tuple[float, list[Curves]]:
+    """Adam's best rate on the first seed, and each seed's runs until they catch Adam up."""
+    adam = cache(lambda rate, seed: train((task, "adam", rate), "plain", seed, STEPS))
+    rate = walk(RATES, FIRST_RATES.get(task, FIRST_RATE), lambda r: adam(r, seeds[0]).best)
+    is_small = sum(p.numel() for p in ALL_TASKS[task]()[0].parameters()) <= SCIPY_BFGS_LIMIT
     runs = []
     for seed in seeds:
-        if seed != seeds[0]:
-            adam = train(tuned, "plain", seed, STEPS)
-            soap = train((task, "soap", soap_rate), "plain", seed, STEPS, adam.target)
-        until = -math.inf if seed == seeds[0] and task in PLOTTED else adam.target
-        cases = {"quasi_newton": wrapped, "L-BFGS": wrapped, "auto": tuned}
-        curves = {method: train(case, method, seed, STEPS, until) for method, case in cases.items()}
-        runs.append(curves | {"SOAP": soap, "Adam": adam})
-    return {"Adam's rate": adam_rate, "SOAP's rate": soap_rate}, runs
+        curves = {"Adam": adam(rate, seed)}
+        for method in (m for m in METHODS if is_small or m != "SciPy BFGS"):
+            is_plotted = seed == seeds[0] and task in PLOTTED and "SciPy" not in method
+            case = task, "adam", rate if method == "auto" else WRAPPED_RATE
+            curves[method] = train(
+                case, method, seed, STEPS, -math.inf if is_plotted else curves["Adam"].target
+            )
+        runs.append(curves)
+    return rate, runs
 
 
 def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
-    found = in_parallel(compare, [(task, seeds) for task in (*TASKS, *UNSEEN_TASKS)], workers)
+    found = in_parallel(compare, [(task, seeds) for task in UNSEEN_TASKS | SEEN_TASKS], workers)
     runs = {task: curves for (task, _), (_, curves) in found.items()}
     _plot({task: runs[task][0] for task in PLOTTED}, folder / "convergence.png")
-    tables = {}
-    for title, tasks in [("The six smooth tasks", TASKS), ("Four unseen tasks", UNSEEN_TASKS)]:
-        for unit in ("steps", "seconds"):
-            rows = {task: _speed_ups(runs[task], unit == "seconds") for task in tasks}
-            tables[f"{title}: speed-up over tuned Adam, in {unit}"] = _with_mean(rows)
-    tables["The tuned baselines"] = [
-        {"task": task, **rates, "Adam's steps": _adam_steps(curves)}
-        for (task, _), (rates, curves) in found.items()
+    rows = {
+        task: {
+            "Adam's rate": f"{rate:g}",
+            "Adam's steps": _adam_steps(curves),
+            **_speed_ups(curves, "SciPy L-BFGS-B" if task in BOUNDS else "L-BFGS"),
+        }
+        for (task, _), (rate, curves) in found.items()
+    }
+    jobs = [
+        (("burgers", "adam", WRAPPED_RATE), m, s, BURGERS_STEPS[-1])
+        for m in METHODS[:2]
+        for s in seeds
     ]
-    return tables | quasi_newton_cost.run()
+    burgers = in_parallel(train, jobs, workers)
+    return {
+        "The unseen half: speed-up over tuned Adam": _with_mean({t: rows[t] for t in UNSEEN_TASKS}),
+        "The seen half": _with_mean({task: rows[task] for task in SEEN_TASKS}),
+        "The whole suite": _with_mean(rows)[-1:],
+        "Burgers' equation: lowest loss": [
+            {"method": method}
+            | {
+                f"after {steps}": median(
+                    c.losses[:steps].min() for j, c in burgers.items() if j[1] == method
+                )
+                for steps in BURGERS_STEPS
+            }
+            for method in METHODS[:2]
+        ],
+    }
 
 
-def _speed_ups(runs: list[Curves], in_seconds: bool) -> Row:
-    gains = {m: [speed_up(run["Adam"], run[m], in_seconds) for run in runs] for m in METHODS}
-    row = {method: median(values) for method, values in gains.items()}
-    return row | {
-        "quasi_newton, worst seed": min(gains["quasi_newton"]),
-        "quasi_newton over L-BFGS": row["quasi_newton"] / row["L-BFGS"],
+def _speed_ups(runs: list[Curves], rival: str) -> Row:
+    """torch's L-BFGS knows no bounds, so it would be no rival on a task that has them."""
+
+    def gain(method: str, in_seconds: bool = False) -> float:
+        return median(speed_up(run["Adam"], run[method], in_seconds) for run in runs)
+
+    return {method: gain(method) if method in runs[0] else "" for method in METHODS} | {
+        "over L-BFGS, steps": gain("quasi_newton") / gain(rival),
+        "over L-BFGS, seconds": gain("quasi_newton", True) / gain(rival, True),
     }
 
 
@@ -102,8 +107,11 @@ def _adam_steps(runs: list[Curves]) -> int:
 
 
 def _with_mean(rows: dict[str, Row]) -> list[Row]:
-    columns = next(iter(rows.values()))
-    mean = {column: geometric_mean(row[column] for row in rows.values()) for column in columns}
+    columns = {name: [row[name] for row in rows.values()] for name in next(iter(rows.values()))}
+    mean = {
+        name: geometric_mean(cells) if all(isinstance(cell, float) for cell in cells) else ""
+        for name, cells in columns.items()
+    }
     return [{"task": task, **row} for task, row in (rows | {"geometric mean": mean}).items()]
 
 

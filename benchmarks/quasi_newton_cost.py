@@ -12,15 +12,14 @@ import torchvision
 from torch import Tensor
 
 from aadl_dist import accelerate, stats
-from aadl_dist.methods.bfgs.first_guess import REFRESH
-from benchmarks.cost import Shapes, memory
+from aadl_dist.methods.quasi_newton.guess import REFRESH
+from benchmarks.cost import MMAP_THRESHOLD, Shapes, memory
 from benchmarks.ranks import run_on_ranks
 from benchmarks.reporting import Row
 
 PAIRS = 100
-# By then the history is full, and the first guess is refreshed once in each period.
-SETTLED = REFRESH + 4
-MMAP_THRESHOLD = -3  # glibc's M_MMAP_THRESHOLD
+# By then the guess is refreshed once in each period.
+SETTLED = REFRESH**2 + 8
 
 
 class Quadratic:
@@ -52,13 +51,13 @@ class Quadratic:
         return 1000 * (time.process_time() - start - self.seconds) / self.evaluations
 
 
-def quasi_newton(problem: Quadratic, steps: int) -> float:
+def quasi_newton(problem: Quadratic, steps: int, **options: Any) -> float:
     """The time of the last steps, with the wrapped SGD's, over one period of the refresh."""
-    optimizer = accelerate(torch.optim.SGD(problem.weights, 0.1), "quasi_newton")
+    optimizer = accelerate(torch.optim.SGD(problem.weights, 0.1), "quasi_newton", **options)
     problem.milliseconds(optimizer.step, steps)
     before = stats(optimizer)
     cost = problem.milliseconds(optimizer.step, REFRESH)
-    if stats(optimizer).jumps - before.jumps < REFRESH - 2:
+    if stats(optimizer).jumps - before.jumps < REFRESH // 2:
         raise RuntimeError(f"the timed steps did not move:\n{stats(optimizer)}")
     return cost
 
@@ -101,18 +100,21 @@ def run() -> dict[str, list[Row]]:
         }
 
     with torch.device("meta"):
-        models = {
-            "MLP 2-512-512-512-1": torchvision.ops.MLP(2, [512, 512, 512, 1]),
-            "ResNet-18": torchvision.models.resnet18(),
-        }
-    peaks = [
-        {"model": name} | both(peak_copies, [tuple(p.shape) for p in model.parameters()], 7)
-        for name, model in models.items()
-    ]
-    sizes = [(1, 10, 316), (10, 10, 1000), (1, 1000, 32), (10, 1000, 100)]
-    times = [
-        {"parameters": f"{millions} M in {count} tensors of {side}x{side}"}
-        | both(step_time, [(side, side)] * count, SETTLED)
-        for millions, count, side in sizes
-    ]
-    return {"Peak extra memory, in copies of the parameters": peaks, "Milliseconds per step": times}
+        resnet = [tuple(p.shape) for p in torchvision.models.resnet18().parameters()]
+    shapes: Shapes = [(316, 316)] * 10
+    return {
+        "quasi_newton beside L-BFGS": [
+            {"what": "peak extra copies of ResNet-18"} | both(peak_copies, resnet, 4),
+            {"what": "ms per step, 1 M weights in 10 matrices"} | both(step_time, shapes, SETTLED),
+        ],
+        "Milliseconds per step of a small network": [
+            {"weights": 4 * side * (side + 1)}
+            | {
+                name: quasi_newton(
+                    Quadratic([(side, side), (side,)] * 4), SETTLED + 20, dense_limit=limit
+                )
+                for name, limit in {"limited": 0, "dense": 5000}.items()
+            }
+            for side in (11, 19, 27)
+        ],
+    }

@@ -1,4 +1,4 @@
-"""Deterministic problems on which no default of "quasi_newton" may be chosen."""
+"""The deterministic suite, in two halves, and the larger problems of its unseen half."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad, softplus
 
-from benchmarks.smooth_tasks import Problem, digits
+from benchmarks import classical_tasks as classical
+from benchmarks.smooth_tasks import TASKS, Problem, digits
 
 
 def _wave(points: Tensor) -> Tensor:
@@ -100,11 +101,19 @@ def membrane() -> Problem:
     return height, lambda: area(height[0]) - (load * height[0]).sum() - offset
 
 
+SEEN_TASKS = TASKS | {"spectrum": classical.spectrum, "charges": classical.charges}
+# No default may be chosen on these.
 UNSEEN_TASKS = {
     "poisson": poisson,
     "gaussian process": gaussian_process,
     "convolutional": convolutional,
     "membrane": membrane,
+    "impedance": classical.impedance,
+    "survival": classical.survival,
+    "relaxation": classical.relaxation_spectrum,
+    "unmixing": classical.unmixing,
 }
+ALL_TASKS = SEEN_TASKS | UNSEEN_TASKS | {"burgers": classical.burgers}
+BOUNDS = {"unmixing": (0.0, 1.0)}
 # Where something other than the loss says how good a model is.
 SCORES: dict[str, Callable[[nn.Module], float]] = {"poisson": poisson_error}

@@ -4,9 +4,25 @@ import json
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 Row = dict[str, Any]
+HALF_DECADES = [round(factor * 10.0**power, 6) for power in range(-4, 2) for factor in (1, 3)]
+
+
+def walk(grid: Sequence[float], start: float, badness: Callable[[float], Any]) -> float:
+    """Go along the grid while a neighbour does better."""
+    index, earlier = grid.index(start), None
+    while index != earlier:
+        near = (i for i in (index, index - 1, index + 1) if 0 <= i < len(grid))
+        earlier, index = index, min(near, key=lambda i: badness(grid[i]))
+    return grid[index]
+
+
+def percent(ratios: list[float]) -> str:
+    middle, low, high = (100 * (pick(ratios) - 1) for pick in (median, min, max))
+    return f"{middle:+.1f}% ({low:+.1f} to {high:+.1f})" if high < 1000 else "diverges"
 
 
 def in_parallel(

@@ -2,7 +2,10 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -11,15 +14,17 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.optimize import minimize
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from aadl_dist import accelerate
-from benchmarks.quasi_newton_tasks import SCORES, UNSEEN_TASKS
+from benchmarks.quasi_newton_tasks import ALL_TASKS, BOUNDS, SCORES
 from benchmarks.reporting import Row, in_parallel
-from benchmarks.smooth_tasks import SUITE_RATES, TASKS, make_optimizer
+from benchmarks.smooth_tasks import SUITE_RATES, make_optimizer
 
 STEPS = 1500
 METHODS = ("plain", "auto")
-HALF_DECADES = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 3)]
 
 Case = tuple[str, str, float]
 
@@ -55,41 +60,94 @@ def speed_up(plain: Curve, other: Curve, in_seconds: bool = False) -> float:
     return plain.cost(other.best, in_seconds) / other.cost(target, in_seconds)
 
 
+class _Finished(BaseException):
+    """Ends a solver that has a loop of its own."""
+
+
 def train(
-    case: Case, method: str, seed: int, steps: int = STEPS, until: float = -math.inf, **options: Any
+    case: Case, method: str, seed: int, steps: int = STEPS, until: float = -math.inf
 ) -> Curve:
-    """For `steps` gradient evaluations, or until the loss is as low as `until`."""
     task, name, rate = case
     torch.manual_seed(seed)
-    model, loss_function = (TASKS | UNSEEN_TASKS)[task]()
-    optimizer = make_optimizer(name, model.parameters(), round(rate, 6))
-    if method in ("auto", "quasi_newton", "textbook"):
-        accelerate(optimizer, "anderson" if method == "textbook" else method, **options)
+    model, loss_function = ALL_TASKS[task]()
+    score = partial(SCORES[task], model) if task in SCORES else None
+    optimizer = make_optimizer(name, model.parameters(), rate)
+    return solve(optimizer, loss_function, method, steps, until, BOUNDS.get(task), score)
+
+
+def solve(
+    optimizer: torch.optim.Optimizer,
+    loss_function: Callable[[], Tensor],
+    method: str,
+    steps: int,
+    until: float,
+    bounds: tuple[float, float] | None = None,
+    score: Callable[[], float] | None = None,
+) -> Curve:
+    """For `steps` gradient evaluations, or until the loss is as low as `until`."""
+    parameters = optimizer.param_groups[0]["params"]
+    if method.startswith(("auto", "quasi_newton")):
+        accelerate(optimizer, method.partition(",")[0])
     elif method == "L-BFGS":
-        optimizer = torch.optim.LBFGS(
-            model.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
-        )
+        settings: Any = {
+            "tolerance_grad": 0,
+            "tolerance_change": 0,
+            "line_search_fn": "strong_wolfe",
+        }
+        optimizer = torch.optim.LBFGS(parameters, **settings)
     records: list[tuple[float, float]] = []
     start = time.process_time()
 
     def closure() -> Any:
         nonlocal start
-        optimizer.zero_grad()
+        for parameter in parameters:
+            parameter.grad = None
+            if bounds:  # which is all that a method without bounds can do
+                parameter.detach().clamp_(*bounds)
         loss = loss_function()
         loss.backward()
         spent = time.process_time() - start
-        records.append((SCORES[task](model) if task in SCORES else loss.item(), spent))
+        records.append((score() if score else loss.item(), spent))
         start = time.process_time() - spent  # scoring is not part of training
+        if len(records) == steps or records[-1][0] <= until:
+            raise _Finished
         return loss
 
-    while len(records) < steps and not (records and records[-1][0] <= until):
-        if method == "L-BFGS":
-            optimizer.step(closure)
-        else:
-            closure()
-            optimizer.step()
-    losses, seconds = np.array(records[:steps]).T
+    # A rival may raise outside the loss's domain, or give up. It has then spent its budget.
+    with suppress(_Finished, *([RuntimeError, IndexError] if "BFGS" in method else [])):
+        if method.startswith("SciPy"):
+            _minimise(method.split()[1], parameters, closure, bounds)
+        while not method.startswith("SciPy"):
+            if method in ("L-BFGS", "quasi_newton"):
+                optimizer.step(closure)
+            else:
+                closure()
+                optimizer.step()
+    (last, spent), count = records[-1], len(records)
+    records += (
+        [] if last <= until else [(last, spent * n / count) for n in range(count + 1, steps + 1)]
+    )
+    losses, seconds = np.array(records).T
     return Curve(losses, seconds)
+
+
+def _minimise(
+    solver: str,
+    parameters: list[Any],
+    closure: Callable[[], Tensor],
+    bounds: tuple[float, float] | None,
+) -> None:
+    start = parameters_to_vector(parameters).detach()
+
+    def evaluate(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        vector_to_parameters(torch.tensor(values).to(start), parameters)
+        loss = closure().item()
+        return loss, parameters_to_vector(p.grad for p in parameters).double().numpy()
+
+    limited = solver == "L-BFGS-B"
+    box = [bounds] * len(start) if bounds and limited else None
+    options = {"gtol": 0, "maxiter": 10**6} | ({"ftol": 0} if limited else {})
+    minimize(evaluate, start.double().numpy(), jac=True, method=solver, bounds=box, options=options)
 
 
 def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:

@@ -89,10 +89,6 @@ def deblurring() -> Problem:
 def make_optimizer(name: str, parameters: Iterable[Tensor], rate: float) -> torch.optim.Optimizer:
     if name == "adam":
         return torch.optim.Adam(parameters, rate)
-    if name == "soap":
-        from pytorch_optimizer import SOAP  # slow to import, and only one suite needs it
-
-        return SOAP(parameters, rate, weight_decay=0.0)
     return torch.optim.SGD(parameters, rate, momentum={"sgd": 0.0, "momentum": 0.9}[name])
 
 
