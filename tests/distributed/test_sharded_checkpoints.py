@@ -1,6 +1,7 @@
 """Exact resume through ZeRO's consolidation and torch.distributed.checkpoint."""
 
 from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
@@ -95,13 +96,13 @@ def test_resume_on_a_grid(layout, tmp_path):
     run_on_ranks(4, job)
 
 
-@pytest.mark.parametrize("inside", [False, True])
-def test_a_full_state_dict_resumes(inside):
+def test_a_full_state_dict_resumes():
     def job(_):
-        for kind in ("auto", "preconditioned", "quasi_newton"):
+        for kind, inside in product(("auto", "preconditioned", "quasi_newton"), (False, True)):
             run, resumed = (build("fsdp2", acceleration_type=kind) for _ in range(2))
-            with averaged_weights(run.train(11).optimizer) if inside else nullcontext():
-                state = through_file(state_of(run.train(0 if inside else 11), full_state_dict=True))
+            run.train(11)
+            with averaged_weights(run.optimizer) if inside else nullcontext():
+                state = through_file(state_of(run, full_state_dict=True))
             load_into(resumed, state, full_state_dict=True)
             assert_same(finish(resumed.train(1)), finish(run.train(1)))
 
@@ -186,9 +187,8 @@ def test_one_rank_alone_may_read_the_state_dict_under_fsdp2():
     assert_near(run_on_ranks(2, job, timeout=30)[0], outputs(build().train(12)))
 
 
-@pytest.mark.parametrize("steps_before", [0, 17])
 @pytest.mark.parametrize("route", ["ddp", "fsdp2", "fsdp2 without state"])
-def test_dcp_loads_in_place_so_that_only_one_history_exists(route, steps_before, tmp_path):
+def test_dcp_loads_in_place_so_that_only_one_history_exists(route, tmp_path):
     make = ROUTES[route][0]
 
     def addresses(state):
@@ -196,13 +196,15 @@ def test_dcp_loads_in_place_so_that_only_one_history_exists(route, steps_before,
         return [local_tensor(entry["aadl_dist_row0"]).data_ptr() for entry in entries]
 
     def job(_):
-        source, run = make().train(11), make().train(steps_before)
+        source = make().train(11)
         save_with_dcp(source, tmp_path)
-        state = state_of(run)
-        dcp.load(state, checkpoint_id=tmp_path)
-        load_into(run, state)
-        assert addresses(state) == addresses(state_of(run))
-        assert_same(finish(run), finish(source))
+        expected = finish(source)
+        for run in (make(), make().train(17)):
+            state = state_of(run)
+            dcp.load(state, checkpoint_id=tmp_path)
+            load_into(run, state)
+            assert addresses(state) == addresses(state_of(run))
+            assert_same(finish(run), expected)
 
     run_on_ranks(2, job)
 
