@@ -50,6 +50,14 @@ def test_it_is_far_ahead_of_the_optimizer(with_closure):
     assert run.loss() < Run(plain=True).train(300).loss() / 4
 
 
+def test_a_tiny_rate_does_not_hold_a_network_back():
+    def loss_at(rate):
+        run = Run(network(width=64), lambda weights: torch.optim.Adam(weights, rate), **OPTIONS)
+        return run.train(80, with_closure=True).loss()
+
+    assert loss_at(1e-6) < 3 * loss_at(0.01)
+
+
 def test_the_wait_is_the_plain_run():
     run = Run(wait_iterations=12, **OPTIONS).train(12)
     assert run.stats.regime == "warming up"

@@ -30,6 +30,9 @@ from aadl_dist.schema import Signed
 
 # In the entries' units: the first move of all, the least trust radius, and its growth per move.
 PROBE, LEAST_RADIUS, GROWTH = 0.1, 1.0, 3.0
+# Of the radius, when it has cut a move short: at a tiny rate, some entry near 0 always would.
+# Only a loss can vouch for that. On slopes alone, wide moves throw atoms apart.
+WIDENING = 2.0
 RESOLUTION = 2.0  # the default tolerance, in units of rounding
 SAME = 0.01  # gradients at one point that differ by less than this share are the same
 ODD = 2.0  # an asymmetry that suggests that the loss has changed
@@ -156,7 +159,7 @@ class Solver:
             return self._come_to_a_stop()
         if verdict != "accept":
             return "jump" if verdict == "extend" else "refused"
-        self._move_on(seen, length)
+        self._move_on(seen, length, widens=length >= line.longest and trial.rise is not None)
         return self._propose()
 
     def _judge_test(self, line: Line, seen: Seen) -> str:
@@ -217,10 +220,10 @@ class Solver:
         state.phase, state.line, state.stop, state.has_pins = "repeating", None, None, False
         return self._hand_over("noisy") if watch.finds_noise else "waiting"
 
-    def _move_on(self, seen: Seen, length: float) -> None:
+    def _move_on(self, seen: Seen, length: float, widens: bool) -> None:
         """Accept the trial point, and learn from it."""
         state, pairs, is_edited = self.state, self.state.pairs, seen.dot(EDIT, EDIT) > 0
-        state.recent = max(length * state.size, 0.8 * state.recent)
+        state.recent = max(length * state.size, (WIDENING if widens else 0.8) * state.recent)
         if state.stop:
             state.stop.moved += length * state.size
         row = pairs.claim_row(self.work.capacity) if seen.curves_upwards else None
