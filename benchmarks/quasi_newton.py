@@ -23,8 +23,9 @@ FIRST_RATES = {
 }
 FIRST_RATE = 0.03
 RATES = [1e-9, 1e-8, 1e-7, 1e-6, 1e-5, *HALF_DECADES]
-# "quasi_newton" is not tuned: it wraps Adam at this rate on every task.
-WRAPPED_RATE = 0.01
+# "quasi_newton" is not tuned: it wraps Adam at this rate on every task, and again at Adam's default.
+WRAPPED_RATE, DEFAULT_RATE = 0.01, 0.001
+AT_DEFAULT = f"quasi_newton at {DEFAULT_RATE}"
 METHODS = ("quasi_newton", "L-BFGS", "SciPy L-BFGS-B", "SciPy BFGS", "auto")
 SCIPY_BFGS_LIMIT = 700  # weights. Its step takes a time of their cube
 PLOTTED = {
@@ -51,6 +52,9 @@ def compare(task: str, seeds: range) -> tuple[float, list[Curves]]:
             curves[method] = train(
                 case, method, seed, STEPS, -math.inf if is_plotted else curves["Adam"].target
             )
+        curves[AT_DEFAULT] = train(
+            (task, "adam", DEFAULT_RATE), "quasi_newton", seed, STEPS, curves["Adam"].target
+        )
         runs.append(curves)
     return rate, runs
 
@@ -96,7 +100,7 @@ def _speed_ups(runs: list[Curves], rival: str) -> Row:
     def gain(method: str, in_seconds: bool = False) -> float:
         return median(speed_up(run["Adam"], run[method], in_seconds) for run in runs)
 
-    return {method: gain(method) if method in runs[0] else "" for method in METHODS} | {
+    return {m: gain(m) if m in runs[0] else "" for m in (*METHODS, AT_DEFAULT)} | {
         "over L-BFGS, steps": gain("quasi_newton") / gain(rival),
         "over L-BFGS, seconds": gain("quasi_newton", True) / gain(rival, True),
     }
