@@ -10,6 +10,7 @@ from scipy.optimize import lsq_linear
 from torch.nn.functional import mse_loss
 
 from aadl_dist import accelerate, averaged_weights, remove_acceleration, stats
+from benchmarks.classical_tasks import relaxation_spectrum
 
 
 def solve(start, loss, steps=300, closure=True, rate=1e-3, edit=None, mask=None, **options):
@@ -231,3 +232,15 @@ def test_the_dense_matrix_takes_its_stated_memory_and_solves_more_closely():
     taken = dense.train(1).stats.history_bytes - limited.train(1).stats.history_bytes
     assert taken == 4 * size * (size + 1)
     assert dense.train(300, True).loss() < limited.train(300, True).loss()
+
+
+def test_a_gradient_that_is_down_to_rounding_is_not_taken_for_a_false_one():
+    """Saturated entries keep it moving long after the loss has stopped falling."""
+    torch.manual_seed(0)
+    model, loss = relaxation_spectrum()
+    optimizer = accelerate(torch.optim.Adam(model.parameters(), 0.01), "quasi_newton")
+    for _ in range(1000):
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        optimizer.step(value.item)
+    assert stats(optimizer).gradient_norm < 1e-10

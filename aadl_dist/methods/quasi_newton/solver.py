@@ -190,6 +190,8 @@ class Solver:
         is_lopsided = is_telling and (seen.asymmetry(2 * LINEAR) > LOPSIDED or seen.asymmetry() > 1)
         if not state.watch.concludes(is_lopsided, state.gradient, is_flat):
             return self._propose()
+        if self._is_rounding(state.gradient):  # which need not be the gradient of anything
+            return self._come_to_a_stop()
         for part in self.work.parts:
             part.accepted.add_(part.move_rows[state.pairs.spare])
         return self._hand_over("no_gradient")
