@@ -52,6 +52,13 @@ def memory(field: str, device: str) -> int:
     return 1024 * int(found[0])
 
 
+def reset_peak(device: str) -> int:
+    """Returns what is in use. Freed memory that the heap still held would hide new tensors."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory("VmRSS", device)
+
+
 def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
     """Gradient descent on a quadratic, with an attempt at every step. It runs in a new process."""
     weights = [torch.randn(shape, device=device) for shape in shapes]
@@ -79,8 +86,7 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
         warm_up.step()
     descend()
 
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = memory("VmRSS", device)
+    before = reset_peak(device)
     optimizer = prepare(weights)
     times = []
     for _ in range(14):
@@ -153,8 +159,7 @@ def preconditioning_memory(shapes: Shapes, device: str, _rank: int) -> Row:
         weights = [torch.randn(shape, device=device, requires_grad=True) for shape in each]
         for weight in weights:
             weight.grad = torch.randn_like(weight)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, size = memory("VmRSS", device), sum(weight.nbytes for weight in weights)
+        before, size = reset_peak(device), sum(weight.nbytes for weight in weights)
         optimizer = accelerate(torch.optim.SGD(weights, 0.01), "preconditioned", store_each_nth=1)
         optimizer.step()
         optimizer.step()
@@ -181,7 +186,7 @@ def run(device: str) -> dict[str, list[Row]]:
         backend = "gloo" if device == "cpu" else "nccl"
         return run_on_ranks(1, partial(job, *arguments, device), 900, backend)[0]
 
-    kinds = ("auto", "preconditioned", "quasi_newton")
+    kinds = ("auto", "quasi_newton")
     tiny = [{kind: tiny_step(kind) for kind in (None, *kinds)} for _ in range(5)]
     return {
         "A stride's end on ResNet-18's parameters": [

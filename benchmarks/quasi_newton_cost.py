@@ -4,7 +4,6 @@ import ctypes
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from aadl_dist import accelerate, stats
 from aadl_dist.methods.quasi_newton.guess import REFRESH
-from benchmarks.cost import MMAP_THRESHOLD, Shapes, memory
+from benchmarks.cost import MMAP_THRESHOLD, Shapes, memory, reset_peak
 from benchmarks.ranks import run_on_ranks
 from benchmarks.reporting import Row
 
@@ -80,9 +79,7 @@ def peak_copies(shapes: Shapes, method: Callable[..., float], steps: int, _rank:
     ctypes.CDLL(None).mallopt(MMAP_THRESHOLD, 1 << 16)
     method(Quadratic([(300, 300), (300,)]), steps)  # loads the libraries' code and buffers
     problem = Quadratic(shapes)
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = memory("VmRSS", "cpu")
+    before = reset_peak("cpu")
     method(problem, steps)
     return (memory("VmHWM", "cpu") - before) / sum(weight.nbytes for weight in problem.weights)
 
