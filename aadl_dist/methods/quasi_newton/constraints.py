@@ -132,11 +132,10 @@ def confine(
         move.masked_fill_(gradient == 0, 0)
         direction.copy_(move if stays is None else torch.where(stays, direction, move))
         gram = part.products([move, gradient]).view(-1)
-        sizes, lengths = part.accepted.to(move.dtype).abs(), move.abs()
-        room = torch.add(sizes, radius * rate, out=part.first)
-        peaks: list[Any] = [(lengths / sizes.add_(rate)).max(), lengths.div_(room).max()]
-        peaks += [] if stays is None else [stays.any()]
-        peaks += positives.drains(part, rate) if positives else []
+        drains = positives.drains(part, rate) if positives else []
+        move.abs_()
+        peaks: list[Any] = [_largest_share(part, rate), _largest_share(part, radius * rate)]
+        peaks += drains if stays is None else [stays.any(), *drains]
         length, slope, _, norm, size, excess, *rest = torch.cat([gram, torch.stack(peaks)]).tolist()
         pins = rest.pop(0) if has_pins else 0
         excess = max([excess, *(drain for drain in rest if drain < math.inf)])
@@ -148,6 +147,12 @@ def confine(
     return Extent(
         slope, math.sqrt(length), math.sqrt(norm), size, excess, bool(pins), bool(crossed)
     )
+
+
+def _largest_share(part: Part, margin: float) -> Tensor:
+    """Of an entry of `second`, in the weight's size plus the margin. It allocates no vector."""
+    sizes = part.first.copy_(part.accepted).abs_().add_(margin)
+    return torch.div(part.second, sizes, out=sizes).max()
 
 
 def _accepted(part: Part, place: int) -> Tensor:
