@@ -126,7 +126,7 @@ def tiny_step(kind: str | None) -> float:
     return mean([seconds(step) for _ in range(300)][1:])
 
 
-def preconditioning_overhead(name: str, device: str) -> float:
+def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
     """Our time over the rest of a training step, at batch 128, in one period of the refresh.
 
     The cost does not depend on the pixels, so random ones stand in for CIFAR-10's.
@@ -182,7 +182,8 @@ def run(device: str) -> dict[str, list[Row]]:
     ]
     gpt2 = [(50257, 768), (1024, 768), *block * 12]
 
-    def measure(job: Callable[..., Row], *arguments: Any) -> Row:
+    def measure(job: Callable[..., Any], *arguments: Any) -> Any:
+        """In a new process, since the holes that one job leaves in the heap inflate the next."""
         backend = "gloo" if device == "cpu" else "nccl"
         return run_on_ranks(1, partial(job, *arguments, device), 900, backend)[0]
 
@@ -197,7 +198,7 @@ def run(device: str) -> dict[str, list[Row]]:
             {kind: median(times[kind] / times[None] for times in tiny) for kind in kinds}
         ],
         '"preconditioned": % added to a training step': [
-            {name: 100 * preconditioning_overhead(name, device) for name in ("small", "resnet18")}
+            {name: 100 * measure(preconditioning_overhead, name) for name in ("small", "resnet18")}
         ],
         '"preconditioned": extra copies of the parameters': [
             {"model": name} | measure(preconditioning_memory, shapes)

@@ -23,7 +23,7 @@ FIRST_RATES = {
 }
 FIRST_RATE = 0.03
 RATES = [1e-9, 1e-8, 1e-7, 1e-6, 1e-5, *HALF_DECADES]
-# "quasi_newton" is not tuned: it wraps Adam at this rate on every task, and again at Adam's default.
+# "quasi_newton" is not tuned: on every task it wraps Adam at this rate, and at Adam's default.
 WRAPPED_RATE, DEFAULT_RATE = 0.01, 0.001
 AT_DEFAULT = f"quasi_newton at {DEFAULT_RATE}"
 METHODS = ("quasi_newton", "L-BFGS", "SciPy L-BFGS-B", "SciPy BFGS", "auto")
