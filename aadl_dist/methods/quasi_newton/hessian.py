@@ -15,7 +15,7 @@ from aadl_dist.methods.quasi_newton.space import Part
 from aadl_dist.options import Options
 from aadl_dist.storage.vectors import Extras, Slots, Vectors
 
-DENSE_LIMIT = 1500  # weights. Beyond, a dense step costs ever more than a limited one
+DENSE_LIMIT = 1500  # weights, about where a dense step begins to cost more than a limited one
 # A network's dense matrix starts from the whitening, once that has learnt from so many pairs. A fit
 # is not whitened, which would drive the flat entries behind a softplus into saturation.
 WHITENED_PAIRS = 60
