@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 SKIP_CAUSES = {
-    "waiting": "within wait_iterations or momentum's start-up",
+    "waiting": "within wait_iterations, or while it starts or checks",
     "short_history": "too few stored iterates",
     "noisy": "successive strides disagree",
     "uphill": "momentum was carrying the weights uphill",

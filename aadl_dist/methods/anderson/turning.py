@@ -15,7 +15,7 @@ from aadl_dist.methods.anderson.window import Window
 CURL = 0.8
 ALIGNED_COSINE = 0.5
 # No field of the weights alone curls this much: another player is changing it. Counting that as
-# any other curl harms 6 more of the harm suite's 48 runs.
+# any other curl harms 6 more runs of the harm suite.
 CURL_OF_A_GAME = 3
 # In radians. On a circle, a tangent that spans this angle ends 2% further out.
 WIDEST_ANGLE = 0.2
