@@ -19,6 +19,7 @@ SKIP_CAUSES = {
     "erased": "paused after jumps were overwritten",
     "manifold": "every parameter lies on a manifold",
     "no_gradient": "the gradient was that of no loss",
+    "projected": "the loop's constraint was no bound on single entries",
     "no_matrix": "no weight has two dimensions",
     "no_basis": "an eigendecomposition failed, so the last one stayed",
 }
@@ -37,7 +38,7 @@ REGIMES = {
     "warming up": "The optimizer takes its wait_iterations.",
     "descending": "Each step is a quasi-Newton move. The optimizer's rate no longer applies.",
     "converged": "No move beyond the tolerance helps, so the weights rest until the loss changes.",
-    "handed over": "The gradient is noisy, or that of no loss, so the optimizer runs alone.",
+    "handed over": "The gradient or the constraint does not suit it, so the optimizer runs alone.",
     "preconditioning": "Each of the optimizer's steps takes a whitened direction.",
     "outer steps": "Each sync takes an outer step.",
     "off": "No jumps are made: only the average is kept.",

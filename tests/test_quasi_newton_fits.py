@@ -244,3 +244,41 @@ def test_a_gradient_that_is_down_to_rounding_is_not_taken_for_a_false_one():
         (value := loss()).backward()
         optimizer.step(value.item)
     assert stats(optimizer).gradient_norm < 1e-10
+
+
+@pytest.mark.parametrize("closure", [True, False])
+@pytest.mark.parametrize(
+    "project",
+    [lambda x: x.div_(x.norm().clamp(min=1)), lambda x: x.clamp_(min=0).div_(x.sum())],
+    ids=["ball", "simplex"],
+)
+def test_a_projection_that_is_no_bound_is_handed_over_and_not_called_converged(project, closure):
+    def loss(x):
+        return (x - 2).square() @ doubles(1, 10, 4)
+
+    with pytest.warns(RuntimeWarning, match="optimizer now runs alone"):
+        _, found, _ = solve(doubles(0.1, 0.3, 0.6), loss, 100, closure, edit=project)
+    assert found.regime == "handed over"
+
+
+def test_a_bound_that_is_lifted_no_longer_holds():
+    calls = iter(range(1000))
+
+    def clamp_once(x):
+        if x[0] > 1 and not next(calls):
+            x[0] = 1
+
+    x, found, _ = solve(doubles(0, 0), lambda x: (x - 2).square().sum(), edit=clamp_once)
+    assert found.regime == "converged"
+    torch.testing.assert_close(x, doubles(2, 2))
+
+
+def test_a_wall_beyond_the_minimum_is_no_stall():
+    times = torch.linspace(0, 5e-12, 60)
+    counts = 3 * torch.exp(-times / 1.2e-12) + 0.2
+
+    def loss(x):
+        return mse_loss(x[0] * torch.exp(-times / x[1]) + x[2], counts)
+
+    x, found, _ = solve([1, 2e-12, 0.1], loss, rate=0.01, tolerance=1e-4)
+    assert found.regime == "converged" and loss(x) < 1e-9

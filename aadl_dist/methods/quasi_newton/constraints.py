@@ -57,7 +57,16 @@ def free_gradient(part: Part, direction: Tensor, has_pins: bool) -> None:
     """Into `second`."""
     part.second.copy_(part.gradient)
     if has_pins:
-        part.second.masked_fill_(pinned_in(direction) & (direction.sign() * part.gradient < 0), 0)
+        part.second.masked_fill_(_is_pressed(part, direction), 0)
+
+
+def outwards(part: Part, direction: Tensor) -> Tensor:
+    """Down the gradient, in the entries that it presses against their bounds."""
+    return part.gradient.neg().mul_(_is_pressed(part, direction))
+
+
+def _is_pressed(part: Part, direction: Tensor) -> Tensor:
+    return pinned_in(direction) & (direction.sign() * part.gradient < 0)
 
 
 def units(part: Part, rate: float) -> Tensor:

@@ -73,7 +73,7 @@ def scales_of(units: Array, gradient: Array) -> Array:
     In laboratory units they do, in proportion. A random start says nothing of scales.
     """
     sizes, slopes = np.log(units[gradient != 0]), np.log(np.abs(gradient[gradient != 0]))
-    sizes -= sizes.mean()
+    sizes -= sizes.mean() if len(sizes) else 0
     return units ** np.clip(
         (TRUST_IN_UNITS - sizes @ slopes) / (TRUST_IN_UNITS + sizes @ sizes), 0, 1
     )

@@ -29,6 +29,9 @@ WARNINGS = {
     "no_gradient": "aadl_dist: 'quasi_newton' needs the gradient of one loss, but this is none, as "
     "with a detached target, a game or clipping. The weights went back to their best point, and "
     "the optimizer now runs alone. acceleration_type='auto' suits such a run.",
+    "projected": "aadl_dist: 'quasi_newton' knows only bounds on single entries, but the loop "
+    "projects the weights otherwise, as onto a ball or a simplex. The optimizer now runs alone. "
+    "Put the constraint into the model, as by a normalisation or a softmax.",
     "non_finite": "aadl_dist: the loss or its gradient is not finite at the last accepted point, "
     "so 'quasi_newton' holds the weights there. Look for NaN in the data or the initial weights.",
     "stalled": "aadl_dist: 'quasi_newton' has stalled: the loss falls towards points at which it "

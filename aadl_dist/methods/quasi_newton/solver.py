@@ -4,6 +4,7 @@ starting     the first gradient is taken as it comes
 repeating    the weights are held, to see whether the gradient comes out the same
 searching    a trial point on the line is judged
 testing      four short moves test whether the gradient's changes are symmetric
+pushing      pinned entries are pushed outwards, to see whether the loop writes them back
 converged    as repeating, until the gradient changes
 stalled      likewise, but the loss still falls towards where it is undefined
 handed over  the optimizer runs alone
@@ -24,7 +25,17 @@ from aadl_dist.methods.quasi_newton.dense import Dense
 from aadl_dist.methods.quasi_newton.hessian import Workspace
 from aadl_dist.methods.quasi_newton.limited import Pairs
 from aadl_dist.methods.quasi_newton.search import Line, Trial
-from aadl_dist.methods.quasi_newton.space import EDIT, G_ACCEPTED, WEIGHTS, G, Part, S, Seen, Y
+from aadl_dist.methods.quasi_newton.space import (
+    ACCEPTED,
+    EDIT,
+    G_ACCEPTED,
+    WEIGHTS,
+    G,
+    Part,
+    S,
+    Seen,
+    Y,
+)
 from aadl_dist.methods.quasi_newton.watch import LINEAR, LOPSIDED, PATIENCE, Watch
 from aadl_dist.schema import Signed
 
@@ -42,6 +53,7 @@ Phase = Literal[
     "repeating",
     "searching",
     "testing",
+    "pushing",
     "converged",
     "stalled",
     "handed over",
@@ -85,7 +97,8 @@ class Progress:
     @property
     def length(self) -> float:
         """Of the trial point that the weights hold."""
-        return self.line.length if self.line and self.phase in ("searching", "testing") else 0.0
+        is_trial = self.phase in ("searching", "testing", "pushing")
+        return self.line.length if self.line and is_trial else 0.0
 
     @property
     def nbytes(self) -> int:
@@ -102,8 +115,10 @@ class Solver:
 
     def point(self, part: Part) -> Tensor:
         """What the weights were set to, and after `advance` what they are to be set to."""
-        state = self.state
-        return constraints.trial_point(part, self._direction(part), state.length, state.has_pins)
+        state, direction = self.state, self._direction(part)
+        if state.phase == "pushing":
+            direction = constraints.outwards(part, direction)
+        return constraints.trial_point(part, direction, state.length, state.has_pins)
 
     def measure(self, part: Part) -> Array:
         rows = self.state.pairs.rows
@@ -118,6 +133,8 @@ class Solver:
             state.rates = self.work.least_units(self._step)
         if seen.is_finite and seen.held != state.held:
             state.held, state.phase = seen.held, "starting"  # going back would move what is frozen
+        if state.phase == "pushing":
+            return self._judge_push(seen)
         # A clamp takes back at most the move. A longer edit stands, and counts as a new loss.
         move = 1.5 * state.length * state.norm + self._resolution * seen.norm(WEIGHTS)
         if (
@@ -137,6 +154,8 @@ class Solver:
         descent, trial = seen.dot(G_ACCEPTED, S) / length, Trial(length)
         if seen.is_finite:
             trial = Trial(length, seen.dot(G, S) / length, self._rise(seen), seen.norm(Y))
+            if state.stop and seen.dot(G, S) > 0:  # the loss turns upwards short of any wall
+                state.stop.is_blocked = False
         else:
             state.recent = min(state.recent, length * state.size)
             state.stop = state.stop and replace(state.stop, is_blocked=True)
@@ -195,6 +214,17 @@ class Solver:
         for part in self.work.parts:
             part.accepted.add_(part.move_rows[state.pairs.spare])
         return self._hand_over("no_gradient")
+
+    def _judge_push(self, seen: Seen) -> str:
+        """Only at a minimum does a projection undo a step down the gradient."""
+        if seen.norm(S) <= 10 * self._resolution * seen.norm(ACCEPTED):
+            self.state.phase, self.state.line = "converged", None
+            return "stalled"
+        if seen.dot(EDIT, EDIT):
+            return self._hand_over("projected")
+        self.state.phase, self.state.line, self.state.has_pins = "repeating", None, False
+        self.state.stop = None  # the bounds are gone
+        return "waiting"
 
     def _judge_repeat(self, seen: Seen, was_edited: bool = False) -> str:
         state, watch, phase = self.state, self.state.watch, self.state.phase
@@ -296,6 +326,11 @@ class Solver:
             if state.loss is not None and stop.loss is not None:
                 has_fallen |= stop.loss - state.loss > self._resolution**0.5 * abs(state.loss)
             if stop.moved <= 10 * (self._tolerance or self._resolution) or not has_fallen:
+                if state.has_pins and not stop.is_blocked:
+                    reach = PROBE * (self._seen.norm(ACCEPTED) + min(state.rates))
+                    length = reach / (self._seen.norm(G_ACCEPTED) or 1)
+                    state.phase, state.line = "pushing", Line(length, 0, 0)
+                    return "waiting"
                 state.phase, state.line = "stalled" if stop.is_blocked else "converged", None
                 return "stalled"
         state.stop, state.watch.since_best = Stop(state.gradient, state.loss), 0
