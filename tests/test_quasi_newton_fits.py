@@ -258,7 +258,7 @@ def test_a_projection_that_is_no_bound_is_handed_over_and_not_called_converged(p
 
     with pytest.warns(RuntimeWarning, match="optimizer now runs alone"):
         _, found, _ = solve(doubles(0.1, 0.3, 0.6), loss, 100, closure, edit=project)
-    assert found.regime == "handed over"
+    assert found.regime == "handed over" and "'auto'" in found.advice
 
 
 def test_a_bound_that_is_lifted_no_longer_holds():

@@ -55,6 +55,8 @@ def _better_type(run: Run) -> tuple[str, str]:
     tally = run.tally
     if run.replicas.train_apart:
         return "outer_nesterov", "Under local SGD, try {}, which is DiLoCo."
+    if tally.outcomes.keys() & {"no_gradient", "projected"}:
+        return "auto", "This run needs the optimizer's own path, which {} follows."
     smooth, noisy, handed_over = (
         tally.regimes.get(r, 0) for r in ("smooth", "noisy", "handed over")
     )
