@@ -190,7 +190,23 @@ def test_a_detached_target_goes_back_to_its_best_point_and_is_handed_over(closur
     assert losses[-1] <= min(losses[0], 2 * losses.min())
 
 
-@pytest.mark.parametrize("loop", ["clipped values", "batches that stay", "a lazy penalty"])
+@pytest.mark.parametrize("limit", [1e-3, 1e-2])
+def test_clipped_values_are_handed_over(limit):
+    shares = []
+    for seed in range(6):
+        run = Run(network(torch.float32, seed), acceleration_type="quasi_newton")
+        start = run.loss()
+        with pytest.warns(RuntimeWarning, match="gradient of one loss"):
+            for _ in range(300):
+                run.closure()
+                torch.nn.utils.clip_grad_value_(run.model.parameters(), limit)
+                run.optimizer.step()
+        shares.append((run.loss() / start).item())
+    # Without a loss, the best point is that of the least gradient, which clipping can misplace.
+    assert np.median(shares) < 0.6
+
+
+@pytest.mark.parametrize("loop", ["batches that stay", "a lazy penalty"])
 def test_other_loops_that_give_no_gradient_of_one_loss_are_handed_over(loop):
     run = Run(network(torch.float32), acceleration_type="quasi_newton")
     inputs, targets = run.data
@@ -199,8 +215,6 @@ def test_other_loops_that_give_no_gradient_of_one_loss_are_handed_over(loop):
             if loop == "batches that stay":
                 run.data = inputs[step // 4 % 6 :: 6], targets[step // 4 % 6 :: 6]
             run.closure()
-            if loop == "clipped values":
-                torch.nn.utils.clip_grad_value_(run.model.parameters(), 1e-3)
             if loop == "a lazy penalty" and step % 8 == 0:
                 (0.1 * sum(p.square().sum() for p in run.model.parameters())).backward()
             run.optimizer.step()

@@ -85,16 +85,31 @@ def test_layouts_equal_one_process(size, layouts, model):
 
 def test_strided_shards_and_flat_shards_with_replicas():
     """Flat shards equal the one-process run with the diagonal guess, which is another run."""
-    layouts = ["fsdp2_tensor_parallel", "fsdp1_hybrid_shard"]
+    strided_width = 8 if torch.__version__ < "2.7" else 6  # it refuses uneven strided shards
+
+    def train(layout=None, width=6):
+        return observe(build(layout, network(width=width), **OPTIONS), 10)
+
     found = run_on_ranks(
-        4, lambda _: [observe(build(name, network(width=6), **OPTIONS), 10) for name in layouts]
+        4, lambda _: [train("fsdp2_tensor_parallel", strided_width), train("fsdp1_hybrid_shard")]
     )
+    assert_near(found[0], [train(width=strided_width), as_flat_shards(train)])
+    assert not torch.allclose(found[0][1][0], train()[0], atol=1e-3)
 
-    def one_process():
-        return observe(build(None, network(width=6), **OPTIONS), 10)
 
-    assert_near(found[0], [one_process(), as_flat_shards(one_process)])
-    assert not torch.allclose(found[0][0][0], found[0][1][0], atol=1e-3)
+def test_all_ranks_hand_over_clipped_values_where_one_process_does():
+    def train(layout):
+        run = build(layout, **OPTIONS)
+        with pytest.warns(RuntimeWarning, match="gradient of one loss"):
+            for _ in range(60):
+                run.closure()
+                for parameter in run.model.parameters():
+                    parameter.grad.clamp_(-1e-3, 1e-3)
+                run.optimizer.step()
+        return [whole_weights(run), torch.tensor(run.stats.skipped["noisy"])]
+
+    found = run_on_ranks(3, lambda _: [train("zero"), train("fsdp2")])
+    assert_near(found, [[train(None)] * 2] * 3)
 
 
 def test_ranks_and_groups_that_hold_nothing():

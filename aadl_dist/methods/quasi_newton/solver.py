@@ -35,8 +35,9 @@ from aadl_dist.methods.quasi_newton.space import (
     S,
     Seen,
     Y,
+    summed,
 )
-from aadl_dist.methods.quasi_newton.watch import LINEAR, LOPSIDED, PATIENCE, Watch
+from aadl_dist.methods.quasi_newton.watch import FLAT, LINEAR, LOPSIDED, PATIENCE, Watch
 from aadl_dist.schema import Signed
 
 # In the entries' units: the first move of all, the least trust radius, and its growth per move.
@@ -184,9 +185,9 @@ class Solver:
     def _judge_test(self, line: Line, seen: Seen) -> str:
         """Two lengths along the direction, and then two along the gradient."""
         state, change = self.state, seen.norm(Y) if seen.is_finite else 0.0
-        is_telling = change > 0 and (
-            line.again is None or abs(2 * change / line.again - 1) < LINEAR
-        )
+        is_flat = seen.is_finite and not line.tries and self._is_flat()
+        is_linear = line.again is None or abs(2 * change / line.again - 1) < LINEAR
+        is_telling = change > 0 and is_linear and not is_flat
         if is_telling and line.tries < 3:
             length = line.length / 2
             if line.tries == 1:
@@ -204,8 +205,6 @@ class Solver:
             return "waiting"
         if line.tries > 1:
             state.pairs.rows.pop()
-        # A gradient that does not change at all is clipped, or has no curvature to learn.
-        is_flat = seen.is_finite and not change and not line.tries
         is_lopsided = is_telling and (seen.asymmetry(2 * LINEAR) > LOPSIDED or seen.asymmetry() > 1)
         if not state.watch.concludes(is_lopsided, state.gradient, is_flat):
             return self._propose()
@@ -336,6 +335,13 @@ class Solver:
         state.stop, state.watch.since_best = Stop(state.gradient, state.loss), 0
         self._forget()
         return self._propose()
+
+    def _is_flat(self) -> bool:
+        """Entries whose gradient does not change at all are clipped, or have no curvature."""
+        least_move = self._resolution**0.7  # well above rounding, and well under the test's move
+        terms = (part.unchanged(self._pinned(part), least_move) for part in self.work.parts)
+        unchanged, whole = summed(self._step.ranks, self.work.parts, terms, 2)
+        return unchanged > FLAT * whole
 
     def _is_rounding(self, difference: float) -> bool:
         """Between two gradients. Near a minimum they are rounding, which a GPU need not repeat."""

@@ -133,6 +133,18 @@ class Part:
         gram[: len(vectors), : len(vectors)] = self.products(vectors, subtract).numpy(force=True)
         return gram
 
+    def unchanged(self, pinned: Tensor | None, least_move: float) -> Tensor:
+        """The free gradient's square: where a weight's move left it as it was, and everywhere."""
+
+        def mask(rows: Tensor, span: slice) -> None:
+            is_still = torch.isclose(rows[2], rows[3], rtol=least_move, atol=0)
+            rows[0].masked_fill_(is_still | (rows[0] != rows[1]), 0)
+            if pinned is not None:
+                rows.masked_fill_(pinned[span], 0)
+
+        vectors = [self.second, self.gradient, self.first, self.accepted]
+        return self.products(vectors, mask).diagonal()[:2]
+
     def remember(self, row: int, pinned: Tensor | None) -> None:
         torch.sub(self.first, self.accepted, out=self.move_rows[row])
         torch.sub(self.second, self.gradient, out=self.change_rows[row])

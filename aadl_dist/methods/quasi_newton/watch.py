@@ -16,6 +16,7 @@ PATIENCE, GROWN = 15, 1.01
 # slight nonlinearity shows as much, so what that could explain counts only from 1.
 LOPSIDED = 0.1
 LINEAR = 0.02  # or the pairs show only kinks or rounding, which need not be symmetric
+FLAT = 0.5  # the share of the gradient's square that a short move may leave exactly as it was
 
 
 @dataclass
