@@ -16,6 +16,8 @@ def test_the_notebooks_run_shortened_and_are_committed_with_their_plots(monkeypa
     paths = sorted(ROOT.glob("notebooks/*.ipynb"))
     if torch.__version__ < "2.7":  # whose FSDP2 cannot run on a CPU
         paths = [path for path in paths if "fully_shard" not in path.read_text()]
+    if not hasattr(torch.optim, "Muon"):
+        paths = [path for path in paths if "Muon" not in path.read_text()]
     notebooks = [nbformat.read(path, as_version=4).cells for path in paths]
     committed = list(map(plots, notebooks))
     joined = nbformat.v4.new_notebook()
