@@ -1,7 +1,8 @@
-"""Running the image examples on tiny generated folders, in ranks that are forked once."""
+"""Running the image and GPT examples on tiny generated data, in ranks that are forked once."""
 
 import csv
 import os
+import re
 import runpy
 import sys
 from contextlib import ExitStack
@@ -18,10 +19,13 @@ sys.path.insert(0, str(ROOT / "examples"))
 import trainer.launch
 import trainer.loop  # once here, instead of in every forked rank
 
-CIFAR, IMAGENET = (
-    ROOT / f"examples/{name}/main.py" for name in ("cifar10_distributed", "imagenet1k")
+CIFAR, IMAGENET, GPT = (
+    ROOT / f"examples/{name}/main.py" for name in ("cifar10_distributed", "imagenet1k", "gpt")
 )
 SMALL = "--model small --image-size 16 --batch-size 12 --workers 0 --lr 0.02 --timeout 1"
+SMALL_GPT = (
+    "--layers 1 --width 16 --heads 2 --context 8 --batch-size 8 --eval-batches 2 --timeout 1"
+)
 VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
@@ -54,7 +58,8 @@ def launch(script, data, *commands, ranks=1, launcher="torchrun", prepare=None):
 
     def run(flags, port):
         os.environ["MASTER_PORT"] = str(port)
-        sys.argv = ["main.py", f"--data={data}", "--output=out", *f"{SMALL} {flags}".split()]
+        small = SMALL_GPT if script == GPT else SMALL
+        sys.argv = ["main.py", f"--data={data}", "--output=out", *f"{small} {flags}".split()]
         if dist.is_initialized():
             trainer.launch.leave(torch.device("cpu"))
         try:
@@ -83,8 +88,11 @@ def train(script, data, *commands, **options):
     assert launch(script, data, *commands, **options) == [None] * len(commands)
 
 
-def metrics(output, run="accelerated"):
+def metrics(output, run="auto"):
+    """The columns that describe the training, and not the time or memory that it took."""
+    kept = re.compile("step|epoch|lr|jumps|val_images|.*_accuracy|(train|.*val|held_out)_loss")
     with (output / run / "metrics.csv").open() as file:
         return [
-            {k: float(v) for k, v in row.items() if k != "seconds"} for row in csv.DictReader(file)
+            {name: float(value) for name, value in row.items() if value and kept.fullmatch(name)}
+            for row in csv.DictReader(file)
         ]

@@ -1,5 +1,6 @@
 """The image examples, end to end on tiny generated folders."""
 
+import json
 import pickle
 import shutil
 import sys
@@ -12,10 +13,11 @@ import torch
 import torchvision
 from example_runner import CIFAR, IMAGENET, SMALL, launch, make_images, metrics, train
 from launching import jumps_reported, run_script
+from PIL import Image
 from torchvision.datasets.utils import calculate_md5
 
 from trainer import models
-from trainer.data import Folder, folders
+from trainer.data import Folder, folders, report_skipped
 from trainer.errors import InputError
 from trainer.flags import acceleration_options, parse, plain_options
 from trainer.metrics import PLOTTED, read
@@ -42,13 +44,18 @@ def test_every_layout_validates_each_image_once_and_resumes(script, ranks, launc
         assert "needs GPUs" in launch(script, data, flags, ranks=ranks)[0]
         return
     flags += " --epochs 3 --acceleration-type anderson --store-each-nth 2 --eval-every 5"
+    flags += " --schedule cosine"
     commands = (f"{flags} --output unbroken", f"{flags} --max-steps 5", f"{flags} --resume")
     train(script, data, *commands, ranks=ranks, launcher=launcher)
-    unbroken = metrics(data.parent / "unbroken")
+    unbroken = metrics(data.parent / "unbroken", "anderson")
     assert [(row["step"], row["val_images"]) for row in unbroken] == [(5, 15), (9, 15)]
     assert unbroken[-1]["jumps"] == 2
     assert unbroken[-1]["averaged_val_loss"] != unbroken[-1]["val_loss"]
-    assert metrics(data.parent / "out") == unbroken
+    assert metrics(data.parent / "out", "anderson") == unbroken
+    cosine = [(1 + np.cos(np.pi * step / 9)) / 2 for step in (4, 8)]
+    recorded = json.loads((data.parent / "out/anderson/flags.json").read_text())
+    assert (recorded["store_each_nth"], recorded["world_size"]) == (2, ranks)
+    assert [row["lr"] / recorded["lr"] for row in unbroken] == pytest.approx(cosine)
     if "--compare" in flags:
         assert metrics(data.parent / "out", "plain") == metrics(data.parent / "unbroken", "plain")
 
@@ -57,7 +64,7 @@ HEAD = "--head-only --epochs 200 --lr 1 --momentum 0 --schedule constant --compa
 
 
 def assert_jumps_paid(output):
-    plain, accelerated = (metrics(output, name)[-1] for name in ("plain", "accelerated"))
+    plain, accelerated = (metrics(output, name)[-1] for name in ("plain", "auto"))
     assert accelerated["jumps"] > 0
     assert accelerated["train_loss"] < 0.8 * plain["train_loss"]
     assert (output / "comparison.png").exists()
@@ -79,9 +86,9 @@ def test_quasi_newton_fits_the_head_at_a_rate_far_too_low_and_resumes(data):
     flags = "--head-only --acceleration-type quasi_newton --epochs 20 --eval-every 5 --layout zero"
     commands = ("--output unbroken --compare", "--max-steps 10", "--resume")
     train(CIFAR, data, *(f"{flags} {command}" for command in commands), ranks=2)
-    plain, ours = (metrics(data.parent / "unbroken", name) for name in ("plain", "accelerated"))
+    plain, ours = (metrics(data.parent / "unbroken", name) for name in ("plain", "quasi_newton"))
     assert ours[-1]["train_loss"] < 0.2 * plain[-1]["train_loss"]
-    assert metrics(data.parent / "out") == ours
+    assert metrics(data.parent / "out", "quasi_newton") == ours
 
 
 def test_outer_nesterov_speeds_up_slow_local_sgd_and_resumes_between_syncs(data):
@@ -91,13 +98,13 @@ def test_outer_nesterov_speeds_up_slow_local_sgd_and_resumes_between_syncs(data)
     )
     commands = ("--output unbroken --compare", "--max-steps 7", "--resume")
     train(CIFAR, data, *(f"{flags} {command}" for command in commands), ranks=2)
-    plain, ours = (metrics(data.parent / "unbroken", name) for name in ("plain", "accelerated"))
+    plain, ours = (metrics(data.parent / "unbroken", name) for name in ("plain", "outer_nesterov"))
     assert ours[-1]["jumps"] == 6
     assert ours[-1]["train_loss"] < 0.9 * plain[-1]["train_loss"]
-    assert metrics(data.parent / "out") == ours
+    assert metrics(data.parent / "out", "outer_nesterov") == ours
 
 
-def test_the_flags_of_the_outer_step_go_to_the_accelerated_run_only_when_typed(monkeypatch):
+def test_the_methods_flags_go_to_the_accelerated_run_only_when_typed(monkeypatch):
     def parsed(line):
         monkeypatch.setattr(sys, "argv", ["main.py", "--layout=local", *line.split()])
         return parse(None)
@@ -106,7 +113,10 @@ def test_the_flags_of_the_outer_step_go_to_the_accelerated_run_only_when_typed(m
     flags = parsed("--outer-lr 0.7 --outer-momentum 0.5 --sync-frequency 3")
     shared = {"local_sgd": True, "sync_frequency": 3}
     assert acceleration_options(flags) == shared | {"outer_lr": 0.7, "outer_momentum": 0.5}
-    assert plain_options(flags) == shared | {"acceleration_type": "identity", "average": False}
+    assert plain_options(flags) == shared | {"acceleration_type": "identity"}
+    flags = parsed("--no-precondition --sync-frequency 3")
+    assert acceleration_options(flags) == shared | {"precondition": False}
+    assert plain_options(flags) == shared | {"acceleration_type": "identity"}
 
 
 @pytest.mark.parametrize("delimiter", [",", ", ", ";", "\t"])
@@ -185,16 +195,47 @@ def test_bad_folders_are_named(damage, message, data):
 
 
 def test_bad_flags_and_images_are_named_without_a_traceback(data):
-    (data / "val/cat/3.JPEG").write_text("?")
+    (data / "train/cat/3.JPEG").write_text("?")
     messages = {
         "--model resnet19": "got 'resnet19'",
         "--history-depth 2": "history_depth must be",
         "--optimizer adam --momentum 1": "beta",
-        "--max-steps 1 --workers 1": "val/cat/3.JPEG",
+        "--max-steps 1 --workers 1 --batch-size 39": "train/cat/3.JPEG",
     }
     for error, message in zip(launch(IMAGENET, data, *messages), messages.values(), strict=True):
         assert message in error
         assert "Traceback" not in error
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("deep.png", "uint16"), ("float.tiff", "float32"), ("wide.tiff", "int32")]
+)
+def test_images_that_would_be_clipped_are_refused_by_name(name, dtype, tmp_path):
+    (tmp_path / "cat").mkdir()
+    Image.fromarray(np.full((4, 4), 1000, dtype)).save(tmp_path / "cat" / name)
+    with pytest.raises(InputError, match=f"cat/{name}: .* would be clipped"):
+        Folder(tmp_path, None)[0]
+
+
+def test_files_that_are_not_used_are_counted(data, capsys):
+    (data / "val/dog/photo.heic").touch()
+    (data / "val/loose.png").touch()
+    report_skipped([Folder(data / "val", None)])
+    # Four more are hidden.
+    count, examples = capsys.readouterr().out.split("such as")
+    assert count.startswith("Skipped 6 ")
+    assert examples.startswith(" dog/photo.heic, loose.png")
+
+
+def test_a_corrupt_validation_image_on_one_rank_is_skipped_and_named(data, capfd):
+    (data / "val/cat/3.JPEG").write_text("?")
+    train(IMAGENET, data, "--max-steps 1", "--max-steps 1 --head-only --output head", ranks=2)
+    for output in (data.parent / "out", data.parent / "head"):
+        assert metrics(output)[-1]["val_images"] == 14
+        assert (output / "auto/step-000000001/complete").exists()
+    printed = capfd.readouterr().out
+    assert printed.count("skipped 1 of 15 images") == 2
+    assert "val/cat/3.JPEG" in printed
 
 
 def test_links_are_followed_but_repeat_no_image_and_no_class(data, tmp_path):
@@ -253,6 +294,8 @@ def test_cifar_is_downloaded_and_trained_on(tmp_path, monkeypatch):
     train(CIFAR, tmp_path / "data", "--epochs 1", ranks=2)
     (row,) = metrics(tmp_path / "out")
     assert (row["step"], row["val_images"]) == (3, 8)
+    # The test images have 8 different labels out of 10.
+    assert row["val_accuracy"] < row["val_top5_accuracy"] < 1
 
 
 def test_a_failed_download_is_tried_by_one_rank_and_reported_by_all(tmp_path):

@@ -9,7 +9,7 @@ from example_runner import CIFAR, launch, make_images, metrics, train
 
 RUN = "--epochs 4 --store-each-nth 2 --compare"
 RESUME = "--epochs 4 --store-each-nth 2 --resume --max-steps 3"
-SAVED = "accelerated/step-000000002"
+SAVED = "auto/step-000000002"
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def assert_refused(data, expected, **options):
 
 def test_only_the_runs_own_files_are_removed(data, copy):
     out, linked = copy(), copy("linked")
-    folder = out / "accelerated"
+    folder = out / "auto"
     for name in ("step-000000002-best", "step-best", "step-000000001"):
         shutil.copytree(out / SAVED, folder / name)
     (folder / "step-000000003").mkdir()
@@ -63,6 +63,7 @@ def test_only_the_runs_own_files_are_removed(data, copy):
     (kept,) = folder.glob("step-000000003/rank-1.pt.kept-*")
     assert kept.read_text() == "mine too"
     assert {str(p.relative_to(folder)) for p in before if before[p] != after.get(p)} == {
+        "flags.json",
         "metrics.csv",
         "step-000000003/rank-1.pt",
         *(f"step-000000002/{name}" for name in ("complete", "rank-0.pt", "rank-1.pt")),
@@ -81,7 +82,11 @@ def test_a_kill_while_saving_leaves_the_last_checkpoint(data):
         launch(CIFAR, data, flags, prepare=die_while_saving)
     train(CIFAR, data, f"{flags} --resume", f"{flags} --output unbroken")
     assert metrics(data.parent / "out") == metrics(data.parent / "unbroken")
-    assert sorted(os.listdir(data.parent / "out/accelerated")) == ["metrics.csv", "step-000000009"]
+    assert sorted(os.listdir(data.parent / "out/auto")) == [
+        "flags.json",
+        "metrics.csv",
+        "step-000000009",
+    ]
 
 
 def test_other_flags_apply_from_the_first_resumed_step(data, copy, capfd):
@@ -91,7 +96,7 @@ def test_other_flags_apply_from_the_first_resumed_step(data, copy, capfd):
     start = torch.load(outputs[0] / SAVED / "rank-0.pt")["model"]["module.5.weight"]
     train(CIFAR, data, *commands, ranks=2)
     assert len({metrics(output)[-1]["val_loss"] for output in outputs}) == len(changes)
-    frozen = torch.load(outputs[1] / "accelerated/step-000000003/rank-0.pt")["model"]
+    frozen = torch.load(outputs[1] / "auto/step-000000003/rank-0.pt")["model"]
     assert torch.equal(frozen["module.5.weight"], start)
     assert "--momentum was 0.9 and is now 0.5" in capfd.readouterr().out
 
@@ -109,11 +114,25 @@ def test_a_checkpoint_that_records_less_resumes_as_it_began(data):
         torch.save(state | {"schedule": {"last_epoch": 2}}, path)
     train(CIFAR, data, RESUME, f"{RESUME} --output new", ranks=2)
     assert metrics(old) == metrics(new)
-    assert metrics(old)[-1]["jumps"] == 0
 
 
-def test_the_default_type_preconditions_every_step(stopped):
-    assert metrics(stopped / "out")[-1]["jumps"] == 2
+def test_a_resumed_run_keeps_its_method_also_in_a_folder_named_accelerated(data):
+    train(CIFAR, data, f"{RUN} --max-steps 2 --acceleration-type preconditioned")
+    new = data.parent / "out"
+    old = shutil.copytree(new, data.parent / "old")
+    (old / "preconditioned").rename(old / "accelerated")
+    # Release 0.2 logged fewer columns.
+    state = torch.load(path := old / "accelerated/step-000000002/rank-0.pt")
+    del state["rows"][0]["lr"]
+    torch.save(state, path)
+    commands = [f"{RESUME} --compare --output {output}" for output in ("out", "old")]
+    others = [f"{command} --acceleration-type auto" for command in commands]
+    in_new, in_old, *errors = launch(CIFAR, data, *others, *commands)
+    assert "no auto run to resume, only preconditioned" in in_new
+    assert "--acceleration-type preconditioned, but this run has auto" in in_old
+    assert errors == [None, None]
+    assert metrics(old, "accelerated")[-1] == metrics(new, "preconditioned")[-1]
+    assert sorted(os.listdir(old)) == ["accelerated", "comparison.png", "plain"]
 
 
 def test_flags_and_classes_that_cannot_apply_are_refused_by_name(data, copy):
@@ -153,7 +172,7 @@ def test_damage_to_one_ranks_file_stops_all_ranks_before_either_run_trains(data,
         path = copy(name) / "plain/step-000000002/rank-1.pt"
         damage(path)
         expected[f"{RUN} --resume --output {name}"] = str(path.relative_to(data.parent))
-    shutil.copytree(copy() / SAVED, data.parent / "out/accelerated/step-000000099")
+    shutil.copytree(copy() / SAVED, data.parent / "out/auto/step-000000099")
     expected[RESUME] = "step-000000099/rank-0.pt was saved by rank 0 at step 2"
     assert_refused(data, expected)
 
@@ -162,7 +181,8 @@ def test_an_unusable_output_is_refused_before_training(data):
     obstacles = [
         "file",
         "a/plain",
-        "b/accelerated/metrics.csv",
+        "b/auto/metrics.csv",
+        "e/auto/flags.json",
         "c/comparison.png",
         "d/plain/step-000000003",
     ]
@@ -181,7 +201,7 @@ def test_a_fault_on_one_node_is_reported_on_all(data):
     (data.parent / "1/local/train/cat/4.JPEG").unlink()
     (data.parent / "0/partial").symlink_to(data)
     expected = {
-        "--output blocked": "cannot write in blocked/accelerated",
+        "--output blocked": "cannot write in blocked/auto",
         "--data local": "does not hold the same images on every node",
         "--data partial": "partial/train is not a folder",
     }

@@ -1,5 +1,5 @@
-"""ImageNet-1k on any number of ranks. The optimizer's steps are "preconditioned", and --compare
-shows the gain. With --head-only, try --acceleration-type quasi_newton.
+"""ImageNet-1k on any number of ranks. --compare also trains the plain optimizer, and plots both.
+With --head-only, try --acceleration-type quasi_newton.
 See examples/README.md."""
 
 import sys

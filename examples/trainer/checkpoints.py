@@ -16,7 +16,6 @@ from trainer.errors import InputError, explained, failing_together
 from trainer.launch import Place
 
 COMPLETE = "complete"
-PARTS = {"model", "optimizer", "scaler", "ema", "rows", "settings"}
 
 
 def named_like_ours(folder: Path) -> list[Path]:
@@ -26,6 +25,10 @@ def named_like_ours(folder: Path) -> list[Path]:
 
 def newest(folder: Path) -> Path | None:
     return max((p for p in named_like_ours(folder) if (p / COMPLETE).is_file()), default=None)
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:09}"
 
 
 def step_of(checkpoint: Path) -> int:
@@ -40,7 +43,7 @@ def save(
     folder: Path, step: int, state: dict[str, Any], previous: Path | None, place: Place
 ) -> Path:
     """A checkpoint counts once it is marked complete, and only then is `previous` removed."""
-    target = folder / f"step-{step:09}"
+    target = path_of(folder, step)
     path = rank_file(target, place)
     unfinished = path.with_name(f".{path.name}.unfinished")
     # torch.save reports a full disk as a RuntimeError.
@@ -62,8 +65,8 @@ def save(
     return target
 
 
-def verify(checkpoint: Path, place: Place) -> dict[str, Any]:
-    """This rank's state, mapped from a file that is intact and belongs in this place."""
+def verify(checkpoint: Path, parts: set[str], place: Place) -> dict[str, Any]:
+    """Return this rank's state, if its file is intact, holds `parts` and belongs in this place."""
     path = rank_file(checkpoint, place)
     if not os.path.exists(path):
         raise InputError(
@@ -77,7 +80,7 @@ def verify(checkpoint: Path, place: Place) -> dict[str, Any]:
             if record := archive.testzip():
                 raise ValueError(f"wrong checksum of {record}")
         state = read(checkpoint, place, mmap=True)
-        if missing := PARTS - set(state):
+        if missing := (parts | {"rows", "settings"}) - set(state):
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")
         step, rank = state["rows"][-1]["step"], state.get("rank", place.rank)
     if (step, rank) != (step_of(checkpoint), place.rank):

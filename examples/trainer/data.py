@@ -1,7 +1,7 @@
 """Image folders, and batches that depend only on the seed and the step."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,18 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset, Subset
 from torchvision.datasets import ImageFolder
-from torchvision.datasets.folder import is_image_file, pil_loader
+from torchvision.datasets.folder import is_image_file
 
 from trainer.errors import InputError, explained
+
+UNREADABLE = -1  # the label of a validation image that cannot be read
 
 
 class Folder(ImageFolder):
     """An ImageFolder that passes over hidden files and loops, and names what it cannot read."""
 
     def __init__(self, root: Path, transform: Callable[..., Any]) -> None:
+        self.skipped: list[Path] = []
         with explained(f"cannot list {root}", OSError):
             if not root.is_dir():
                 raise InputError(f"{root} is not a folder: expected {root}/<class>/<images>")
@@ -29,6 +32,7 @@ class Folder(ImageFolder):
         classes: dict[Path, str] = {}
         for path in sorted(root.iterdir()):
             if _is_hidden(path.name) or not path.is_dir() or path.resolve() in around:
+                self.skipped.append(path)
                 continue
             if (first := classes.setdefault(path.resolve(), path.name)) != path.name:
                 raise InputError(f"the classes {root / first} and {path} are the same folder")
@@ -36,14 +40,13 @@ class Folder(ImageFolder):
             raise InputError(f"{root} has no class folders: expected {root}/<class>/<images>")
         return list(classes.values()), {name: i for i, name in enumerate(classes.values())}
 
-    @staticmethod
     def make_dataset(
-        directory: str | Path, class_to_idx: dict[str, int], *_: Any, **__: Any
+        self, directory: str | Path, class_to_idx: dict[str, int], *_: Any, **__: Any
     ) -> list[tuple[str, int]]:
         root = Path(directory)
         homes = {(root / name).resolve() for name in class_to_idx}
         seen = homes | _enclosing(root)
-        images = {name: _images(root / name, homes, seen) for name in class_to_idx}
+        images = {name: _images(root / name, homes, seen, self.skipped) for name in class_to_idx}
         if empty := [name for name, paths in images.items() if not paths]:
             raise InputError(
                 f"{root} lacks images: found no valid file for the classes {', '.join(empty)}"
@@ -61,6 +64,20 @@ def folders(
             f"in only one: {', '.join(odd[:5])}"
         )
     return train, test
+
+
+def report_skipped(datasets: Iterable[Any]) -> None:
+    """Print how many entries of each image folder are not used, with the first few."""
+    for dataset in datasets:
+        if isinstance(dataset, Folder) and dataset.skipped:
+            # Hidden files come last, since they are rarely meant as data.
+            paths = sorted(dataset.skipped, key=lambda path: (_is_hidden(path.name), path))
+            examples = ", ".join(str(path.relative_to(dataset.root)) for path in paths[:3])
+            print(
+                f"Skipped {len(paths)} files or folders in {dataset.root} that are hidden, "
+                f"repeated, outside a class or not named as images, such as {examples}",
+                flush=True,
+            )
 
 
 def subset(dataset: Any, size: int | None) -> Any:
@@ -83,6 +100,26 @@ class Seeded(Dataset[Any]):
             return self._dataset[index]
 
 
+class Tolerant(Dataset[Any]):
+    """Gives (image, label, problem), with a blank image in place of one that cannot be read.
+
+    Dropping it could leave a rank with fewer batches than the others, which would wait for it.
+    """
+
+    def __init__(self, dataset: Any, image_size: int) -> None:
+        self._dataset, self._image_size = dataset, image_size
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int, str]:
+        try:
+            image, label = self._dataset[index]
+        except InputError as error:
+            return torch.zeros(3, self._image_size, self._image_size), UNREADABLE, str(error)
+        return image, label, ""
+
+
 def batches(
     size: int, batch_size: int, steps: range, seed: int, rank: int, world_size: int
 ) -> Iterator[list[tuple[int, int]]]:
@@ -103,8 +140,11 @@ def _enclosing(folder: Path) -> set[Path]:
     return {p.resolve() for p in (folder, *folder.absolute().parents, *folder.resolve().parents)}
 
 
-def _images(folder: Path, homes: set[Path], seen: set[Path]) -> list[str]:
-    """In torchvision's order. Links are followed, except upwards, into a class or a second time."""
+def _images(folder: Path, homes: set[Path], seen: set[Path], skipped: list[Path]) -> list[str]:
+    """List the images in torchvision's order, and add everything else to `skipped`.
+
+    Links are followed, except upwards, into a class or a second time.
+    """
 
     def is_new(path: Path) -> bool:
         real = path.resolve()
@@ -120,8 +160,11 @@ def _images(folder: Path, homes: set[Path], seen: set[Path]) -> list[str]:
 
     found = []
     for parent, children, files in os.walk(folder, onerror=fail, followlinks=True):
+        entries = {*children, *files}
         children[:] = [c for c in sorted(children) if not _is_hidden(c) and is_new(Path(parent, c))]
-        found += [(parent, name) for name in files if is_image_file(name) and not _is_hidden(name)]
+        images = [name for name in files if is_image_file(name) and not _is_hidden(name)]
+        found += [(parent, name) for name in images]
+        skipped += [Path(parent, name) for name in entries.difference(children, images)]
     return [os.path.join(*parts) for parts in sorted(found)]
 
 
@@ -130,8 +173,15 @@ def _is_hidden(name: str) -> bool:
 
 
 def _read(path: str) -> Image.Image:
-    """Pillow goes by content, so greyscale, CMYK and PNG files named .JPEG all become RGB."""
+    """Read an image as RGB. Pillow goes by content, so a PNG file may be named .JPEG."""
     try:
-        return pil_loader(path)
-    except (OSError, ValueError, SyntaxError) as error:
+        with Image.open(path) as image:
+            # Pillow clips these modes to 0..255, and only the user knows their true range.
+            if image.mode.partition(";")[0] in ("I", "F"):
+                raise ValueError(
+                    f"its pixels have more than 8 bits (mode {image.mode}) and would be clipped. "
+                    "Rescale it to 8 bits per channel"
+                )
+            return image.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {path}: {error}") from error

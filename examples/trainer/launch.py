@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer import rendezvous
 from trainer.errors import InputError
@@ -40,6 +41,24 @@ def leave(device: torch.device) -> None:
     backend = dist.distributed_c10d._get_default_group()._get_backend(device)
     dist.destroy_process_group()
     del backend
+
+
+def device_mesh(layout: str, in_groups: bool, shard_size: int | None, place: Place) -> DeviceMesh:
+    """Return FSDP2's mesh: all ranks, or groups of `shard_size`, by default those of a node."""
+    if place.device.type == "cpu" and torch.__version__ < "2.7":
+        raise InputError(
+            f"--layout {layout} needs GPUs on torch {torch.__version__}: "
+            "use --layout zero, or a newer torch"
+        )
+    if not in_groups:
+        return init_device_mesh(place.device.type, (place.world_size,), mesh_dim_names=("shard",))
+    per_node = torch.tensor(place.local_rank + 1, device=place.device)
+    dist.all_reduce(per_node, dist.ReduceOp.MAX)
+    shards = shard_size or int(per_node)
+    if place.world_size % shards:
+        raise InputError(f"--shard-size {shards} does not divide {place.world_size} ranks")
+    shape = (place.world_size // shards, shards)
+    return init_device_mesh(place.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def _join(timeout: timedelta, output: Path) -> Place:

@@ -25,9 +25,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write(path: Path, rows: list[Row]) -> None:
-    """Rewritten whole from the run's state, so a resume neither repeats nor loses a row."""
+    """Write all rows anew, so that a resume neither repeats nor loses one."""
+    # A resumed run may log columns that its first rows lack.
+    columns = list(dict.fromkeys(name for row in rows for name in row))
     with replacing(path) as unfinished, unfinished.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
+        writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows(rows)
 
@@ -69,10 +71,11 @@ PLOTTED = (
 )
 
 
-def plot(paths: list[Path]) -> Figure:
+def plot(paths: list[Path], names: list[str] | None = None) -> Figure:
+    """Plot the image examples' CSV files, labelled with `names` or else by their folders."""
     figure, axes = plt.subplots(1, 3, figsize=(13, 4), layout="constrained")
     for index, path in enumerate(paths):
-        columns, name = read(path), path.parent.name
+        columns, name = read(path), names[index] if names else path.parent.name
         average = "EMA" if name == "plain" else "averaged_weights"
         width = 2.5 if name == "plain" else 1.5  # without jumps, the two curves coincide
         for axis, metric in zip(axes, PLOTTED[1:], strict=False):

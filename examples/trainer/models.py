@@ -5,16 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torchvision
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer.errors import InputError, explained
-from trainer.launch import Place
+from trainer.launch import Place, device_mesh
 
 
 def build(flags: argparse.Namespace, classes: int) -> nn.Module:
@@ -82,21 +80,7 @@ def distribute(model: nn.Module, flags: argparse.Namespace, place: Place) -> nn.
         return model
     if flags.layout in ("ddp", "zero"):
         return DistributedDataParallel(model)
-    if place.device.type == "cpu" and torch.__version__ < "2.7":
-        raise InputError(
-            f"--layout {flags.layout} needs GPUs on torch {torch.__version__}: "
-            "use --layout zero, or a newer torch"
-        )
-    shape: tuple[int, ...] = (place.world_size,)
-    names: tuple[str, ...] = ("shard",)
-    if flags.layout == "hsdp":
-        per_node = torch.tensor(place.local_rank + 1, device=place.device)
-        dist.all_reduce(per_node, dist.ReduceOp.MAX)
-        shards = flags.shard_size or int(per_node)
-        if place.world_size % shards:
-            raise InputError(f"--shard-size {shards} does not divide {place.world_size} ranks")
-        shape, names = (place.world_size // shards, shards), ("replicate", "shard")
-    mesh = init_device_mesh(place.device.type, shape, mesh_dim_names=names)
+    mesh = device_mesh(flags.layout, flags.layout == "hsdp", flags.shard_size, place)
     for child in model.children():
         if isinstance(child, nn.Sequential):
             fully_shard(child, mesh=mesh)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import accelerate, averaged_weights
 from trainer import models
+from trainer.data import UNREADABLE
 from trainer.errors import InputError, explained, failing_together
 from trainer.flags import plain_options
 from trainer.launch import Place
@@ -28,6 +29,8 @@ Accelerate = Callable[[torch.optim.Optimizer, nn.Module], object]
 
 class Run:
     """Without `speed_up` it is the plain run, which keeps an EMA so that comparisons are fair."""
+
+    PARTS: ClassVar[set[str]] = {"model", "optimizer", "scaler", "ema"}  # the keys of `state`
 
     def __init__(
         self, task: ImageTask, flags: argparse.Namespace, place: Place, speed_up: Accelerate | None
@@ -59,7 +62,7 @@ class Run:
         # Dropout then depends on the step alone, and a resume needs no random state.
         torch.manual_seed(hash((flags.seed, number, place.rank)) % 2**32)
         for group in self.optimizer.param_groups:
-            group["lr"] = flags.lr * self._rate_factor(number)
+            group["lr"] = self.learning_rate(number)
         self.optimizer.zero_grad()
         parts = (
             tensor.to(place.device, non_blocking=True).tensor_split(flags.accumulate)
@@ -84,7 +87,8 @@ class Run:
         raw = self._evaluate()
         with self._ema_weights() if self._ema else averaged_weights(self.optimizer):
             averaged = self._evaluate()
-        return raw | {f"averaged_{name}": averaged[name] for name in ("val_loss", "val_accuracy")}
+        del averaged["val_images"]
+        return raw | {f"averaged_{name}": value for name, value in averaged.items()}
 
     def state(self) -> dict[str, Any]:
         optimizer = self.optimizer
@@ -106,7 +110,7 @@ class Run:
         with failing_together(), explained(misfit, RuntimeError, ValueError):
             self.model.load_state_dict(state["model"])
             _copy(self._ema, state["ema"])
-        # torch would put the saved rate, momentum and decay in place of the flags'.
+        # torch would put the saved learning rate, momentum and decay in place of the flags'.
         for group in optimizer_state[0]["param_groups"]:
             group.update(models.hyperparameters(self._flags))
         self.optimizer.load_state_dict(optimizer_state[0])
@@ -119,14 +123,15 @@ class Run:
             else nullcontext()
         )
 
-    def _rate_factor(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         done = min(step / self.total_steps, 1)
         decay = {
             "cosine": (1 + math.cos(math.pi * done)) / 2,
             "step": 0.1 ** int(3 * done),
             "constant": 1,
         }
-        return min(1, (step + 1) / (self._flags.warm_up + 1)) * decay[self._flags.schedule]
+        warm_up = min(1, (step + 1) / (self._flags.warm_up + 1))
+        return self._flags.lr * (warm_up * decay[self._flags.schedule])
 
     def _logits(self, images: Tensor) -> Tensor:
         amp = self._flags.amp
@@ -136,13 +141,17 @@ class Run:
     @torch.no_grad()
     def _evaluate(self) -> dict[str, float]:
         device = self._place.device
-        sums = torch.zeros(3, dtype=torch.float64, device=device)
+        sums = torch.zeros(4, dtype=torch.float64, device=device)
         self.model.eval()
         for images, labels in self._task.validation_batches():
             logits, labels = self._logits(images.to(device)), labels.to(device)
+            readable = labels != UNREADABLE
+            logits, labels = logits[readable], labels[readable]
+            top5 = logits.topk(min(5, logits.shape[1])).indices
             sums[0] += cross_entropy(logits, labels, reduction="sum")
             sums[1] += (logits.argmax(1) == labels).sum()
-            sums[2] += len(labels)
+            sums[2] += (top5 == labels[:, None]).sum()
+            sums[3] += len(labels)
         if isinstance(self.model, DistributedDataParallel):
             # Or its next forward would skip the broadcast of rank 0's buffers.
             self.model.require_forward_param_sync = True
@@ -151,8 +160,9 @@ class Run:
             if isinstance(module, FSDPModule):
                 module.reshard()
         dist.all_reduce(sums)
-        loss, correct, count = sums.tolist()
-        return {"val_images": int(count), "val_loss": loss / count, "val_accuracy": correct / count}
+        means = (sums[:3] / sums[3]).tolist()  # NaN if no image could be read
+        names = ("val_loss", "val_accuracy", "val_top5_accuracy")
+        return {"val_images": int(sums[3]), **dict(zip(names, means, strict=True))}
 
     def _floats(self) -> list[Tensor]:
         tensors = (

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError
+from trainer.flags import spelled
 from trainer.tasks import batch_size
 
 Settings = dict[str, Any]
@@ -51,7 +52,7 @@ def check(checkpoint: Path, saved: Settings, current: Settings) -> None:
             f"{checkpoint} was saved with other classes than those of --data {current['data']}: "
             f"{len(odd)} are in only one: {', '.join(odd[:5])}"
         )
-    labels = {name: _flag(name) for name in FIXED_FLAGS} | FIXED_FACTS
+    labels = {name: spelled(name) for name in FIXED_FLAGS} | FIXED_FACTS
     if clashes := [
         f"{label} {saved[name]}, but this run has {current[name]}"
         for name, label in labels.items()
@@ -60,9 +61,9 @@ def check(checkpoint: Path, saved: Settings, current: Settings) -> None:
         raise InputError(f"{checkpoint} was saved with {'; and with '.join(clashes)}")
 
 
-def type_in(saved: Settings) -> str:
-    """A checkpoint that records none is from when "auto" was the default."""
-    return saved.get("acceleration_type", "auto")
+def method_in(saved: Settings) -> str:
+    """Return a checkpoint's method. One that records none was trained with "auto"."""
+    return saved.get("acceleration_type", "auto").lower()
 
 
 def changes(saved: Settings, current: Settings) -> list[str]:
@@ -73,13 +74,9 @@ def changes(saved: Settings, current: Settings) -> list[str]:
             f"run's flags apply, with --lr {current['lr']}, --momentum {current['momentum']} and "
             f"--weight-decay {current['weight_decay']}."
         ]
-    saved = saved | {"acceleration_type": type_in(saved)}
+    saved = saved | {"acceleration_type": method_in(saved)}
     return [
-        f"{_flag(name)} was {saved.get(name, 'unset')} and is now {current.get(name, 'unset')}"
+        f"{spelled(name)} was {saved.get(name, 'unset')} and is now {current.get(name, 'unset')}"
         for name in saved | current
         if saved.get(name) != current.get(name)
     ]
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 from trainer import models
-from trainer.data import Seeded, batches, subset
-from trainer.errors import InputError, failing_together
+from trainer.data import Seeded, Tolerant, batches, subset
+from trainer.errors import InputError, failing_together, from_every_rank
 from trainer.launch import Place
 
 Batch = tuple[Tensor, Tensor]
@@ -28,6 +28,8 @@ class ImageTask:
         self.classes = len(train.classes)
         self._train, self._test = subset(train, flags.subset), subset(test, flags.subset)
         self._flags, self._place = flags, place
+        self._unreadable: set[str] = set()
+        self._reported = 0
         self.batch_size = batch_size(train, flags)
         self.steps_per_epoch = len(self._train) // self.batch_size
         if (
@@ -52,9 +54,22 @@ class ImageTask:
         return self._loader(Seeded(self._train), batch_sampler=keys)
 
     def validation_batches(self) -> Iterable[Batch]:
-        return self._once_each(self._test)
+        """Yield this rank's validation images. Those that cannot be read are labelled so."""
+        dataset = Tolerant(self._test, self._flags.image_size)
+        for images, labels, problems in self._once_each(dataset):
+            self._unreadable.update(filter(None, problems))
+            yield images, labels
 
-    def _once_each(self, dataset: Any) -> Iterable[Batch]:
+    def report_unreadable(self) -> None:
+        """Print what validation left out, if that has changed. Every rank must call it."""
+        problems = sorted(set().union(*from_every_rank(self._unreadable)))
+        if len(problems) > self._reported and self._place.rank == 0:
+            heading = f"Validation skipped {len(problems)} of {len(self._test)} images:"
+            more = ["..."] if len(problems) > 10 else []
+            print(heading, *problems[:10], *more, sep="\n  ", flush=True)
+        self._reported = len(problems)
+
+    def _once_each(self, dataset: Any) -> Iterable[Any]:
         """Every image on exactly one rank, in equally many batches: a forward may communicate."""
         place, flags = self._place, self._flags
         mine = Subset(dataset, range(place.rank, len(dataset), place.world_size))
@@ -84,9 +99,8 @@ class HeadTask(ImageTask):
         backbone.set_submodule(name, nn.Identity())
         backbone.to(place.device).eval()
         self._width = head.in_features
-        (features, labels), (test_features, test_labels) = (
-            self._features(backbone, split) for split in (self._train, self._test)
-        )
+        features, labels = self._features(backbone, self._once_each(self._train))
+        test_features, test_labels = self._features(backbone, super().validation_batches())
         mean = self._mean(features)
         # Unit length on average, so that one learning rate suits every backbone.
         scale = (self._mean((features - mean).square()) * self._width).sqrt().clamp(min=1e-6)
@@ -104,9 +118,9 @@ class HeadTask(ImageTask):
         return [self._validation]
 
     @torch.no_grad()
-    def _features(self, backbone: nn.Module, dataset: Any) -> Batch:
+    def _features(self, backbone: nn.Module, images: Iterable[Batch]) -> Batch:
         device = self._place.device
-        parts = [(backbone(x.to(device)), y.to(device)) for x, y in self._once_each(dataset)]
+        parts = [(backbone(x.to(device)), y.to(device)) for x, y in images]
         return torch.cat([x for x, _ in parts]), torch.cat([y for _, y in parts])
 
     def _mean(self, rows: Tensor) -> Tensor:
