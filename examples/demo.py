@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from aadl_dist import accelerate, stats
 
 POINTS = 256
-RATES = (0.01, 0.03, 0.1)
+LEARNING_RATES = (0.01, 0.03, 0.1)
 PLOT = Path("runs/demo.png")
 
 
@@ -32,25 +32,25 @@ class Curve(NamedTuple):
     report: str
 
 
-def make_optimizer(method: str, rate: float, model: Poisson, ranks: int) -> torch.optim.Optimizer:
+def make_optimizer(method: str, lr: float, model: Poisson, ranks: int) -> torch.optim.Optimizer:
     if method == "L-BFGS":
         # With 100 pairs, a line search, and no tolerance that would stop it early.
         return torch.optim.LBFGS(
             model.parameters(), tolerance_grad=0, tolerance_change=0, line_search_fn="strong_wolfe"
         )
     optimizer = (
-        ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=rate)
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=lr)
         if ranks > 1
-        else torch.optim.Adam(model.parameters(), rate)
+        else torch.optim.Adam(model.parameters(), lr)
     )
     return optimizer if method == "Adam" else accelerate(optimizer, method)
 
 
-def train(method: str, steps: int, rank: int, ranks: int, rate: float = 1e-3) -> Curve:
+def train(method: str, steps: int, rank: int, ranks: int, lr: float = 1e-3) -> Curve:
     torch.manual_seed(0)
     model, points = Poisson(), collocation_points(POINTS)[rank::ranks]
     residuals = DistributedDataParallel(model) if ranks > 1 else model
-    optimizer = make_optimizer(method, rate, model, ranks)
+    optimizer = make_optimizer(method, lr, model, ranks)
     records: list[tuple[float, float]] = []
     start = time.process_time()
 
@@ -84,9 +84,9 @@ def compare(steps: int, rank: int, ranks: int) -> dict[str, Curve]:
         print(f"Poisson's equation in 2-D. Lowest relative error in {steps} gradient evaluations:")
     curves = {"quasi_newton": run("quasi_newton, untuned", "quasi_newton")}
     curves["L-BFGS"] = run("L-BFGS", "L-BFGS")
-    adams = {rate: run(f"Adam at rate {rate}", "Adam", rate=rate) for rate in RATES}
-    best = min(RATES, key=lambda rate: adams[rate].errors[-1])
-    curves["auto"] = run(f"auto, on Adam at {best}", "auto", rate=best)
+    adams = {lr: run(f"Adam at lr={lr}", "Adam", lr=lr) for lr in LEARNING_RATES}
+    best = min(LEARNING_RATES, key=lambda lr: adams[lr].errors[-1])
+    curves["auto"] = run(f"auto, on Adam at lr={best}", "auto", lr=best)
     return curves | {"tuned Adam": adams[best]}
 
 

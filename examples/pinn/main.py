@@ -80,7 +80,7 @@ def joined() -> Iterator[tuple[int, int]]:
 
 def train(model: Poisson, points: Tensor, steps: int, rank: int, ranks: int) -> None:
     residuals = DistributedDataParallel(model) if ranks > 1 else model
-    optimizer = torch.optim.Adam(model.parameters())  # its rate is only a unit of length
+    optimizer = torch.optim.Adam(model.parameters())  # its learning rate is only a unit of length
     accelerate(optimizer, "quasi_newton")
     bar = trange(steps, unit="step", disable=rank != 0)
     for _ in bar:
@@ -116,13 +116,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    """Shows defaults, and keeps the line breaks of the description."""
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--steps", type=positive, default=1000, help="default: %(default)s")
-    parser.add_argument("--points", type=positive, default=1024, help="in all: %(default)s")
-    parser.add_argument("--output", type=Path, default="runs/pinn", help="folder: %(default)s")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=HelpFormatter)
+    parser.add_argument("--steps", type=positive, default=1000, help="optimizer steps")
+    parser.add_argument("--points", type=positive, default=1024, help="collocation points in all")
+    parser.add_argument("--output", type=Path, default="runs/pinn", help="folder for the picture")
     flags = parser.parse_args()
     try:
         flags.output.mkdir(parents=True, exist_ok=True)
