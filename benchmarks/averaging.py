@@ -1,5 +1,6 @@
 """Mini-batch training: that "auto" does no harm, and what the averaged weights give."""
 
+from collections.abc import Collection
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -17,10 +18,10 @@ EMA_DECAYS = (0.97, 0.99, 0.997)
 
 
 def recipes_of(task: str) -> dict[str, Recipe]:
-    usual = Recipe(task, "plain", SEEN_TASKS[task].rate, length=LENGTH)
+    usual = Recipe(task, "plain", SEEN_TASKS[task].learning_rate, length=LENGTH)
     return {
         "decay": usual,
-        "constant": usual._replace(rate=usual.rate / 3, decays=False),
+        "constant": usual._replace(learning_rate=usual.learning_rate / 3, decays=False),
         "momentum 0.99": usual._replace(momentum=0.99),
         "16 times the batch": usual._replace(length=0.25, batches=16),
     }
@@ -50,8 +51,16 @@ def curves_of(recipe: Recipe, root: Path) -> dict[str, list[float]]:
     return curves
 
 
-def run(seeds: range, workers: int, roots: dict[str, Path]) -> dict[str, list[Row]]:
-    found = {name: roots[task.data] for name, task in SEEN_TASKS.items() if task.data in roots}
+def run(
+    seeds: range, workers: int, roots: dict[str, Path], tasks: Collection[str]
+) -> dict[str, list[Row]]:
+    found = {
+        name: roots[task.data]
+        for name, task in SEEN_TASKS.items()
+        if task.data in roots and name in tasks
+    }
+    if not found:
+        return {}
     for name, root in found.items():
         SEEN_TASKS[name].load(root)  # once, before the workers fork
 
@@ -80,7 +89,7 @@ def run(seeds: range, workers: int, roots: dict[str, Path]) -> dict[str, list[Ro
             {"task": name} | {setting: change(name, setting) for setting in recipes_of(name)}
             for name in found
         ],
-        "averaged_weights at a constant rate": [*gains, dict.fromkeys(gains[0], "") | mean],
+        "averaged_weights at a constant learning rate": [*gains, mean],
     }
 
 

@@ -70,6 +70,27 @@ def policy_evaluation(make: Make, states: int = 16, discount: float = 0.98) -> T
     return Task([(make([values]), loss)], lambda: _squares([values - truth]))
 
 
+def gan_players(
+    make: Make,
+    critic: nn.Module,
+    generator: Iterable[Tensor],
+    draw_real: Callable[[], Tensor],
+    draw_fake: Callable[[], Tensor],
+) -> list[tuple[Optimizer, Callable[[], Tensor]]]:
+    """Pair a critic, whose gradient at the real points is penalized, with a generator's weights."""
+
+    def critics_loss() -> Tensor:
+        real = draw_real().requires_grad_()
+        scores, fake = critic(real), draw_fake().detach()
+        (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+        return (softplus(-scores) + softplus(critic(fake)) + 0.2 * slope.square()).mean()
+
+    def generators_loss() -> Tensor:
+        return softplus(-critic(draw_fake())).mean()
+
+    return [(make(critic.parameters()), critics_loss), (make(generator), generators_loss)]
+
+
 def gan(make: Make, batch: int | None = None) -> Task:
     """An affine generator, and a small critic with a penalty on its gradient at the real points."""
     noise = torch.randn(128, 2)
@@ -80,16 +101,13 @@ def gan(make: Make, batch: int | None = None) -> Task:
     def draw() -> Tensor:
         return noise if batch is None else torch.randn(batch, 2)
 
-    def critics_loss() -> Tensor:
-        real = (draw() * scale + shift).requires_grad_()
-        scores, fake = critic(real), (draw() * spread + centre).detach()
-        (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
-        return (softplus(-scores) + softplus(critic(fake)) + 0.2 * slope.square()).mean()
-
-    def generators_loss() -> Tensor:
-        return softplus(-critic(draw() * spread + centre)).mean()
-
-    players = [(make(critic.parameters()), critics_loss), (make([spread, centre]), generators_loss)]
+    players = gan_players(
+        make,
+        critic,
+        [spread, centre],
+        lambda: draw() * scale + shift,
+        lambda: draw() * spread + centre,
+    )
     return Task(players, lambda: _squares([spread.abs() - scale, centre - shift]))
 
 
@@ -201,12 +219,12 @@ def barrier(make: Make, size: int = 6) -> Task:
     return Task([(make([point]), loss)], lambda: loss() - loss(best))
 
 
-def sgd(rate: float, momentum: float = 0.0) -> Make:
-    return partial(SGD, lr=rate, momentum=momentum)
+def sgd(learning_rate: float, momentum: float = 0.0) -> Make:
+    return partial(SGD, lr=learning_rate, momentum=momentum)
 
 
-def adam(rate: float, momentum: float = 0.9) -> Make:
-    return partial(Adam, lr=rate, betas=(momentum, 0.999))
+def adam(learning_rate: float, momentum: float = 0.9) -> Make:
+    return partial(Adam, lr=learning_rate, betas=(momentum, 0.999))
 
 
 TURNING: dict[str, Callable[[], Task]] = {

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,6 +50,13 @@ def halved_cifar10(root: Path) -> tuple[Data, Data]:
     return (avg_pool2d(images, 2), labels), (avg_pool2d(held_out, 2), truth)
 
 
+def windows(text: bytes, context: int, spacing: int, vocabulary: int = 256) -> Data:
+    """Cut a text into windows, whose targets are the same bytes one place later."""
+    tokens = torch.tensor(np.frombuffer(text, np.uint8)).long().clamp(max=vocabulary - 1)
+    spans = tokens.unfold(0, context + 1, spacing)
+    return spans[:, :-1], spans[:, 1:]
+
+
 @cache
 def characters(_: Path) -> tuple[Data, Data]:
     """Windows of 32 characters from the standard library; every tenth module is held out."""
@@ -56,10 +64,7 @@ def characters(_: Path) -> tuple[Data, Data]:
 
     def split(held_out: bool, spacing: int) -> Data:
         text = b"".join(p.read_bytes() for i, p in enumerate(modules) if (i % 10 == 0) == held_out)
-        windows = (
-            torch.tensor(np.frombuffer(text, np.uint8)).long().clamp(max=127).unfold(0, 33, spacing)
-        )
-        return windows[:, :-1], windows[:, 1:]
+        return windows(text, 32, spacing, vocabulary=128)
 
     return split(False, 1), split(True, 400)
 
@@ -143,29 +148,31 @@ def loss_on(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class NoisyTask:
-    """`rate` is where the search for the best one begins."""
+    """Describes a model, its data and how long it trains."""
 
     data: str
     load: Callable[[Path], tuple[Data, Data]]
     build: Callable[[], nn.Module]
     batch: int
     steps: int
-    rate: float
-    adamw: bool = False
+    learning_rate: float  # where the search for the best one begins
+    optimizer: str = "SGD with momentum"
+    evaluations: int = 1  # evenly spaced, with the last at the end
+    pretrained_loss: Callable[[Any, Path], float] | None = None  # of the model, given the data
 
 
 # The defaults were chosen on these.
 SEEN_TASKS = {
     "perceptron": NoisyTask("fashion", fashion_mnist, perceptron, 128, 2000, 0.1),
     "conv net": NoisyTask("cifar", halved_cifar10, convolutional, 64, 500, 0.03),
-    "transformer": NoisyTask("text", characters, CharacterTransformer, 16, 500, 0.01, True),
+    "transformer": NoisyTask("text", characters, CharacterTransformer, 16, 500, 0.01, "AdamW"),
 }
 UNSEEN_TASKS = {
     "residual net": NoisyTask("cifar", halved_cifar10, residual, 64, 500, 0.1),
     "vision transformer": NoisyTask(
-        "cifar", halved_cifar10, vision_transformer, 32, 500, 0.003, True
+        "cifar", halved_cifar10, vision_transformer, 32, 500, 0.003, "AdamW"
     ),
-    "LSTM": NoisyTask("text", characters, CharacterLstm, 16, 500, 0.03, True),
-    "fine-tuning": NoisyTask("cifar", cifar10, pretrained, 16, 200, 0.003, True),
+    "LSTM": NoisyTask("text", characters, CharacterLstm, 16, 500, 0.03, "AdamW"),
+    "fine-tuning": NoisyTask("cifar", cifar10, pretrained, 16, 200, 0.003, "AdamW"),
 }
 TASKS = SEEN_TASKS | UNSEEN_TASKS

@@ -34,17 +34,23 @@ def in_parallel(
 
 
 def table(rows: Sequence[Row]) -> str:
+    """Format rows as Markdown. A cell is empty where a row lacks its column."""
+
     def line(cells: Iterable[Any]) -> str:
         return (
             "| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |"
         )
 
-    return "\n".join(
-        [line(rows[0]), line("---" for _ in rows[0]), *(line(r.values()) for r in rows)]
-    )
+    columns = dict.fromkeys(column for row in rows for column in row)
+    body = (line(row.get(column, "") for column in columns) for row in rows)
+    return "\n".join([line(columns), line("---" for _ in columns), *body])
 
 
 def write(folder: Path, suite: str, tables: dict[str, list[Row]]) -> None:
+    """Write and print a suite's tables. If all are empty, earlier results are left as they are."""
+    if not any(tables.values()):
+        print(f"The {suite} suite had nothing to run.")
+        return
     (folder / f"{suite}.json").write_text(json.dumps(tables, indent=1))
     text = "\n".join(f"## {title}\n\n{table(rows)}\n" for title, rows in tables.items() if rows)
     (folder / f"{suite}.md").write_text(text)
