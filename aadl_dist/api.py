@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from aadl_dist import attach
 from aadl_dist.checkpoint import transfer
-from aadl_dist.engine.advice import stats_of
+from aadl_dist.engine.reporting import stats_of
+from aadl_dist.methods.presets import refuse_unused
 from aadl_dist.options import Options
 from aadl_dist.report import Stats
 
@@ -31,6 +32,7 @@ def accelerate(
     distributed: bool | None = None,
     sync_frequency: int = 1,
     *,
+    precondition: bool | None = None,
     safeguard: bool | Callable[[], Any] | None = None,
     model: torch.nn.Module | None = None,
     process_group: "torch.distributed.ProcessGroup | None" = None,
@@ -90,6 +92,7 @@ def accelerate(
     inner, wrappers = attach.unwrap(arguments.pop("optimizer"))
     options = Options(**arguments)
     options.check_limits()
+    refuse_unused(options)
     if attach.attachment_of(inner) is not None:
         raise ValueError(
             "this optimizer is already accelerated: call remove_acceleration(optimizer) first"

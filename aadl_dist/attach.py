@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from aadl_dist.checkpoint.hooks import Hooks
@@ -19,7 +18,8 @@ from aadl_dist.distributed.layouts.base import Update
 from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.engine.step import Closure, begin_step
-from aadl_dist.methods import method_for
+from aadl_dist.engine.takeover import Takeover
+from aadl_dist.methods.presets import slots_for
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
 
@@ -39,25 +39,18 @@ class Attachment:
     def __init__(self, optimizer: Optimizer, options: Options, wrappers: list[Any]) -> None:
         layout = under_deepspeed(layout_of(optimizer, options.model), [*wrappers, options.model])
         self.ledger, self._calls = Ledger(), itertools.count()
-        self.run = Run(layout, method_for(options))
+        self.run = Run(layout, slots_for(options), options)
         self._hooks = Hooks(self.run, self.ledger)
         self._first_parameters: object = None  # the first group's list, which DeepSpeed replaces
-        self._earlier_step = vars(optimizer).get("step")
-        self._step = _make_step(optimizer, weakref.ref(self), self._earlier_step)
+        self.takeover = Takeover(optimizer, layout.stepper, self)
         reduce = functools.partial(_reduce, weakref.ref(optimizer))
-        vars(optimizer).update({ATTRIBUTE: self, "step": self._step, "__reduce_ex__": reduce})
+        vars(optimizer).update({ATTRIBUTE: self, "__reduce_ex__": reduce})
 
     def remove(self, optimizer: Optimizer) -> None:
-        """If a scheduler has wrapped our step since, it stays in that chain and only passes on."""
         self._hooks.remove()
-        attributes = vars(optimizer)
-        del attributes[ATTRIBUTE], attributes["__reduce_ex__"]
-        if attributes.get("step") is self._step:
-            del attributes["step"]
-            if self._earlier_step is not None:
-                attributes["step"] = self._earlier_step
+        self.takeover.remove(optimizer)
+        del vars(optimizer)[ATTRIBUTE], vars(optimizer)["__reduce_ex__"]
 
-    @torch.compiler.disable
     def begin_step(self, closure: Closure) -> Update | None:
         run = self.run
         parameters = run.layout.groups[0]["params"] if run.layout.groups else None
@@ -66,17 +59,21 @@ class Attachment:
             run.notice_deepspeed()
         if run.layout.loads_past_hooks:
             self._hooks.take_over()
-        update = run.layout.begin_step(lambda: begin_step(run, closure))
-        if update is not None and (closure is None or not run.method.reads_gradients):
-            update.before(None)
-        return update
+        return run.layout.begin_step(lambda: begin_step(run, closure))
 
-    @torch.compiler.disable
     def end_step(self, update: Update | None) -> None:
         if next(self._calls) % LEDGER_PERIOD == 0 or update is None:
             self.ledger.note_stepped(self.run.layout.local_optimizer)
         if update is not None:
             update.after()
+
+    def survives(self, error: Exception) -> bool:
+        """Return whether this error of the closure's counts as a loss of NaN, with no gradient."""
+        if not any(method.survives(error) for method in self.run.acting):
+            return False
+        for parameter in parameters_of(self.run.layout.global_optimizer):
+            parameter.grad = None
+        return True
 
 
 def unwrap(optimizer: Any) -> tuple[Optimizer, list[Any]]:
@@ -107,72 +104,6 @@ def refresh_cached_step(wrapper: Any) -> None:
         step = wrapper._optimizer_original_step_method = wrapper.optimizer.step
         patch = sys.modules["accelerate.optimizer"].patch_optimizer_step
         wrapper._optimizer_patched_step_method = patch(wrapper, step)
-
-
-def _make_step(
-    optimizer: Optimizer, attachment: Callable[[], Attachment | None], earlier: Any
-) -> Callable[..., Any]:
-    """A stand-in for the bound method. A real one would tie the history into a reference cycle."""
-    reference = weakref.ref(optimizer)
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = earlier or functools.partial(type(self).step, self)
-        attached = attachment()
-        if attached is None or attached is not attachment_of(self):
-            return plain(*args, **kwargs)
-        closure = kwargs.get("closure", args[0] if args else None)
-        closure = closure if callable(closure) else None
-        update = attached.begin_step(closure)
-        if update is not None and closure is not None and attached.run.method.reads_gradients:
-            watched = _then_before(closure, update, attached.run)
-            if "closure" in kwargs:
-                kwargs["closure"] = watched
-            else:
-                args = (watched, *args[1:])
-        result = plain(*args, **kwargs)
-        attached.end_step(update)
-        return result
-
-    def step(*args: Any, **kwargs: Any) -> Any:
-        if (owner := reference()) is None:
-            raise ReferenceError(
-                "the optimizer is gone: keep a reference to it, not only to its step"
-            )
-        return method(owner, *args, **kwargs)
-
-    # Schedulers rebind `__func__` and look for their own mark; GradScaler reads the signature.
-    for function in (method, step):
-        function.__doc__ = type(optimizer).step.__doc__
-        vars(function)["__wrapped__"] = type(optimizer).step
-        if hasattr(earlier, "_wrapped_by_lr_sched"):
-            vars(function)["_wrapped_by_lr_sched"] = True
-    vars(step)["__func__"] = method
-    return step
-
-
-def _then_before(closure: Callable[..., Any], update: Update, run: Run) -> Callable[..., Any]:
-    """The gradients are ready once the optimizer has called the closure for the first time."""
-    pending = [update]
-
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        try:
-            loss = closure(*args, **kwargs)
-        except Exception as error:
-            if not (pending and run.method.survives(error)):
-                raise
-            loss = torch.tensor(torch.nan)
-            for parameter in parameters_of(run.layout.global_optimizer):
-                parameter.grad = None
-        if pending:
-            _show_gradients(pending.pop(), loss)
-        return loss
-
-    return watched
-
-
-@torch.compiler.disable
-def _show_gradients(update: Update, loss: Any) -> None:
-    update.before(loss)
 
 
 def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:

@@ -32,6 +32,13 @@ def decay_is_coupled(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
     return isinstance(optimizer, COUPLED_OPTIMIZERS) and not isinstance(optimizer, optim.AdamW)
 
 
+def decoupled_decay(optimizer: optim.Optimizer, group: dict[str, Any]) -> Any:
+    """Return the share by which a step shrinks the weights, whatever their gradient."""
+    if not weight_decay(group) or decay_is_coupled(optimizer, group) or group.get("lr") is None:
+        return 0.0
+    return group["lr"] * weight_decay(group)
+
+
 def minimised_loss(loss: Any, groups: list[dict[str, Any]]) -> float | None:
     """What a closure returned, if it is one number that all groups push the same way."""
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():

@@ -25,6 +25,12 @@ def named_momenta(optimizer: Optimizer) -> list[float]:
     return found
 
 
+def learning_rate_of(groups: list[dict[str, Any]]) -> float:
+    """Return the largest, or 0 if there is none. It may have to be read from a device."""
+    rates = (group.get("lr") for group in groups)
+    return max((abs(float(rate)) for rate in rates if isinstance(rate, Real | Tensor)), default=0.0)
+
+
 def memory_of(momentum: float) -> int:
     """In steps."""
     return round(1 / max(1 - momentum, 1 / LONGEST_MEMORY))

@@ -24,23 +24,24 @@ class Options:
     """See `accelerate` for what each means. Pickles hold these, so a new one needs a default."""
 
     acceleration_type: str
-    relaxation: float
-    wait_iterations: int
-    history_depth: int
-    store_each_nth: int | None
-    frequency: int | None
-    reg_acc: float
-    average: bool
-    history_device: Any
-    compute_device: Any
-    distributed: bool | None
-    sync_frequency: int
-    safeguard: bool | Callable[[], Any] | None
-    model: torch.nn.Module | None
-    process_group: Any
-    local_sgd: bool | None
-    history_dtype: torch.dtype | None
-    save_history: bool
+    relaxation: float = 1.0
+    wait_iterations: int = 0
+    history_depth: int = 6
+    store_each_nth: int | None = None
+    frequency: int | None = None
+    reg_acc: float = 0.0
+    average: bool = False
+    history_device: Any = None
+    compute_device: Any = None
+    distributed: bool | None = None
+    sync_frequency: int = 1
+    precondition: bool | None = None
+    safeguard: bool | Callable[[], Any] | None = None
+    model: torch.nn.Module | None = None
+    process_group: Any = None
+    local_sgd: bool | None = None
+    history_dtype: torch.dtype | None = None
+    save_history: bool = True
     outer_lr: float | None = None
     outer_momentum: float | None = None
     tolerance: float | None = None
@@ -68,6 +69,7 @@ class Options:
         self._check_flag("save_history")
         self._check_flag("distributed", optional=True)
         self._check_flag("local_sgd", optional=True)
+        self._check_flag("precondition", optional=True)
         self._check_device("history_device")
         self._check_device("compute_device")
         self._check_objects()
@@ -95,12 +97,6 @@ class Options:
 
     def complaint(self, name: str, allowed: str) -> str:
         return f"{name} must be {allowed}, got {getattr(self, name)!r}"
-
-    def refuse(self, name: str, only: Any, reason: str) -> None:
-        """For a type with which an option makes no sense."""
-        if getattr(self, name) != only:
-            allowed = f"{only!r} with acceleration_type={self.acceleration_type!r}, {reason}"
-            raise ValueError(self.complaint(name, allowed))
 
     def _normalise(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -170,3 +166,6 @@ class Options:
             if self.distributed is False and getattr(self, name) not in (None, False):
                 allowed = "None with distributed=False, which never communicates"
                 raise ValueError(self.complaint(name, allowed))
+
+
+DEFAULTS = Options("auto").as_dict()

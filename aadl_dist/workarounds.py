@@ -46,6 +46,11 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+def autograd_clock() -> int:
+    """Return a count that rises with each operation that autograd records in this thread."""
+    return torch.autograd._get_sequence_nr()
+
+
 def register_twin(private: Any, group: Any) -> None:
     """`new_group` needs every rank of the world, so ours is made by hand. torch looks a group's
     ranks up even when it is given the rank within the group."""

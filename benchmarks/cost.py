@@ -15,7 +15,7 @@ import torchvision
 from torch import Tensor, nn
 
 from aadl_dist import accelerate, stats
-from aadl_dist.methods.preconditioned import REFRESH_EVERY
+from aadl_dist.methods.preconditioner.method import REFRESH_PERIOD
 from benchmarks.ranks import run_on_ranks
 from benchmarks.reporting import Row
 from trainer.models import build
@@ -148,8 +148,8 @@ def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
         for a in (partial(backward, 128), optimizer.step)
     )
     accelerate(optimizer, "preconditioned")
-    ours = [(backward(2), seconds(optimizer.step, device))[1] for _ in range(2 * REFRESH_EVERY)]  # type: ignore[func-returns-value]
-    return (mean(ours[REFRESH_EVERY:]) - plain) / (forward + plain)
+    ours = [(backward(2), seconds(optimizer.step, device))[1] for _ in range(2 * REFRESH_PERIOD)]  # type: ignore[func-returns-value]
+    return (mean(ours[REFRESH_PERIOD:]) - plain) / (forward + plain)
 
 
 def preconditioning_memory(shapes: Shapes, device: str, _rank: int) -> Row:

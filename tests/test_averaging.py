@@ -181,7 +181,7 @@ def test_steps_at_a_rate_of_0_and_forwards_that_write_are_no_cause_for_a_warning
         run.loss()
     assert not torch.equal(averaged(run), run.weights)
     run.optimizer.param_groups[0]["lr"] = 0
-    assert not torch.equal(averaged(run.train(10)), run.weights)
+    assert_same(averaged(run.train(10)), run.weights)  # the window follows the learning rate
 
 
 def test_weights_loaded_past_the_version_counter_are_noticed_too():

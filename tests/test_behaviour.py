@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from problems import Run, assert_near, assert_same, flat, network, regression
+from problems import Run, assert_near, assert_same, flat, network
 from torch import nn
 
 import aadl_dist
@@ -68,24 +68,23 @@ def test_pure_noise_leaves_the_plain_run():
     weight, optimizer = on_noise(acceleration_type="auto")
     assert_same(weight, on_noise()[0])
     assert stats(optimizer).skipped["noisy"] == 57
-    assert "preconditioned" in str(stats(optimizer))
 
 
 @pytest.mark.parametrize(("rate", "momentum"), [(0.02, 0.9), (0.002, 0.99)])
-def test_mini_batches_end_no_worse(rate, momentum):
+def test_mini_batches_end_lower(rate, momentum):
     def make(parameters):
         return torch.optim.SGD(parameters, rate, momentum)
 
     plain = [on_mini_batches(make, seed)[0] for seed in range(3)]
     ours = [on_mini_batches(make, seed, acceleration_type="auto") for seed in range(3)]
-    assert sum(loss for loss, _ in ours) < 1.01 * sum(plain)
+    assert sum(loss for loss, _ in ours) < 0.98 * sum(plain)
     assert stats(ours[0][1]).stride == round(1 / (1 - momentum))
 
 
 @pytest.mark.filterwarnings("ignore:aadl_dist.*uphill")
 def test_hidden_momentum_does_no_harm():
     make = partial(HiddenMomentum, lr=0.003)
-    loss, optimizer = on_mini_batches(make, steps=2000, acceleration_type="auto")
+    loss, optimizer = on_mini_batches(make, steps=2000, precondition=False)
     assert loss < 1.02 * on_mini_batches(make, steps=2000)[0]
     assert stats(optimizer).skipped["uphill"]
     assert stats(optimizer).jumps
@@ -99,7 +98,7 @@ def test_momentum_that_outlasts_the_stride_gets_one_warning(hidden):
         else partial(torch.optim.SGD, lr=0.01, momentum=0.99)
     )
     with pytest.warns(RuntimeWarning, match="store_each_nth") as caught:
-        on_mini_batches(make, steps=1000, store_each_nth=None if hidden else 10)
+        on_mini_batches(make, precondition=False, store_each_nth=None if hidden else 10)
     assert len(caught) == 1
 
 
@@ -243,13 +242,13 @@ def test_reset_history_forgets_the_old_weights():
 
 
 def test_the_library_prints_nothing_and_reports_its_memory(capfd):
-    run = Run(network(torch.float32), data=regression(torch.float32)).train(20)
+    run = Run(network(torch.float32), precondition=False).train(20)
     assert capfd.readouterr() == ("", "")
     assert run.stats.history_bytes == 11 * run.weights.nbytes
     assert isinstance(run.stats, aadl_dist.Stats)
     assert f"{run.stats.jumps} jumps in 20 steps" in str(run.stats)
     assert "replaced" not in str(run.stats)
     assert "a framework has replaced it" in str(Run().stats)
-    halved = Run(network(torch.float32), history_dtype=torch.bfloat16).train(20)
+    halved = Run(network(torch.float32), history_dtype=torch.bfloat16, precondition=False).train(20)
     assert halved.stats.history_bytes == 6.5 * run.weights.nbytes
     assert halved.stats.jumps == run.stats.jumps > 0

@@ -87,7 +87,7 @@ def entry(saved):
 
 DAMAGE = {
     "history_depth 9": lambda saved: edit_header(saved, history_depth=9),
-    "format version 4": lambda saved: edit_header(saved, version=4, schedule="anything"),
+    "format version 5": lambda saved: edit_header(saved, version=5, schedule="anything"),
     "header is damaged": lambda saved: edit_header(saved, cursor=None),
     "damaged .*radius": lambda saved: edit_header(saved, radius=None),
     "damaged .*fault": lambda saved: edit_header(saved, fault=7),
@@ -329,7 +329,7 @@ def test_a_lazy_model_saves_before_its_first_forward():
 
 
 def test_a_pickled_state_dict_holds_the_history_once():
-    run = Run(network(width=4000), adam).train(7)
+    run = Run(network(width=4000), adam, precondition=False).train(7)
     # Beside the history's 11 copies, Adam has 2 and the marks take an eighth.
     expected = pytest.approx(13.125 / 11 * run.stats.history_bytes, rel=0.02)
     assert len(pickle.dumps(run.optimizer.state_dict())) == expected

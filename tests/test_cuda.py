@@ -28,8 +28,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import check_replicas, sync_replicas
-from aadl_dist.methods import METHODS
-from aadl_dist.storage.vectors import STAGE
+from aadl_dist.methods.presets import PRESETS
 from benchmarks.ranks import run_on_ranks
 
 
@@ -63,12 +62,12 @@ class RunOnGpu(Run):
 
 
 def keeps_the_contract(_):
-    for kind in METHODS:
+    for kind in PRESETS:
         keep_contract(RunOnGpu, kind)
 
 
 def equals_the_cpu_run(_):
-    for kind in METHODS:
+    for kind in PRESETS:
         expected = Run(optimizer=adam, acceleration_type=kind).train(14)
         elsewhere = (
             [] if kind in ("quasi_newton", "preconditioned") else [("cpu", "cuda"), (None, "cpu")]
@@ -91,15 +90,13 @@ def does_not_synchronise_between_stored_iterates(_):
         assert run.stats.steps == 49 and (run.stats.jumps or kind == "identity")
 
 
-def sends_weights_to_the_host_through_pinned_memory(_):
+def keeps_the_history_on_the_host(_):
     run = on_gpu(history_device="cpu").train(3)
-    (bucket,) = run.optimizer._aadl_dist.run.memory.vectors.buckets
-    assert bucket[STAGE].is_pinned()
     assert devices_in(run.optimizer.state_dict()) == {(True, "cpu"), (False, "cuda")}
 
 
 def shows_the_average_after_the_model_has_left(_):
-    for kind in METHODS:
+    for kind in PRESETS:
         run = on_gpu(acceleration_type=kind).train(9)
         expected = {name: tensor.cpu() for name, tensor in shown(run).items()}
         run.model.cpu()
@@ -160,7 +157,7 @@ def resumes_from_a_cpu_checkpoint(_):
     [
         keeps_the_contract,
         equals_the_cpu_run,
-        sends_weights_to_the_host_through_pinned_memory,
+        keeps_the_history_on_the_host,
         shows_the_average_after_the_model_has_left,
         notices_a_captured_step,
         loads_a_full_state_under_offload,

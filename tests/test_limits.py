@@ -12,7 +12,7 @@ from problems import Run, assert_near, assert_same
 
 from aadl_dist import accelerate, options, reset_history
 from aadl_dist.methods.anderson.history import History
-from aadl_dist.methods.kronecker.owners import Owners
+from aadl_dist.methods.preconditioner.batch import Batch
 from aadl_dist.methods.quasi_newton.solver import Solver
 from aadl_dist.storage.chunks import Chunk
 from aadl_dist.storage.vectors import Bucket
@@ -40,7 +40,7 @@ def test_a_history_that_does_not_fit_is_explained_before_the_first_update():
         in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (in_use + 150 * 10**6, resource.RLIM_INFINITY))
         with pytest.raises(RuntimeError, match=r"needs 220 MB.*history_depth.*history_dtype"):
-            accelerate(optimizer).step()
+            accelerate(optimizer, "anderson").step()
         return torch.equal(weight, before), sorted(optimizer.state_dict()["state"][0])
 
     assert run_on_ranks(1, job) == [(True, ["exp_avg", "exp_avg_sq", "step"])]
@@ -72,7 +72,7 @@ def test_an_interrupted_stored_iterate_leaves_a_run_that_saves_and_jumps(reads_b
         ("auto", History, "record"),
         ("outer_nesterov", Bucket, "store_weights"),
         ("quasi_newton", Solver, "advance"),
-        ("preconditioned", Owners, "apply"),
+        ("preconditioned", Batch, "correct"),
     ],
 )
 def test_an_interruption_between_passes_restarts_the_method_and_keeps_the_average(
@@ -84,5 +84,6 @@ def test_an_interruption_between_passes_restarts_the_method_and_keeps_the_averag
     history = json.loads(run.optimizer.state_dict()["param_groups"][0]["aadl_dist"])["history"]
     assert kind == "quasi_newton" or history["averaged"]
     fresh = Run(acceleration_type=kind).load(run.save())
-    reset_history(fresh.optimizer)
+    if kind != "preconditioned":  # whose factors outlast an interruption
+        reset_history(fresh.optimizer)
     assert_near(run.train(12).weights, fresh.train(12).weights)

@@ -90,7 +90,7 @@ def test_a_parameter_frozen_mid_stride_never_moves_and_thaws(how):
 
 def test_a_group_added_mid_run_joins_the_history():
     model = network()
-    run = Run(model, adam(model[2:].parameters())).train(11)
+    run = Run(model, adam(model[2:].parameters()), precondition=False).train(11)
     run.optimizer.add_param_group({"params": model[0].parameters()})
     assert run.train(20).stats.jumps > 2 + 4
     assert run.stats.history_bytes == 11 * run.weights.nbytes

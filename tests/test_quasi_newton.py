@@ -37,7 +37,7 @@ class Fit:
     def method_state(self):
         state = self.optimizer.state_dict()
         tensors = {k: v.tolist() for k, v in state["state"][0].items() if k.startswith("aadl")}
-        return tensors, json.loads(state["param_groups"][0]["aadl_dist"])["history"]["method"]
+        return tensors, json.loads(state["param_groups"][0]["aadl_dist"])["history"]["methods"]
 
     def assert_solved(self):
         solution = torch.linalg.lstsq(self.inputs, self.targets).solution
@@ -137,18 +137,18 @@ def test_noise_gets_one_warning_and_the_plain_optimizer(noise):
 @pytest.mark.parametrize("fault", ["nan gradient", "infinite gradient", "nan loss", "higher loss"])
 def test_a_bad_move_is_refused_and_undone(fault):
     def faulty():
+        distances.append((run.weights - before).norm())
         loss = run.closure()
         if "gradient" in fault:
             run.model[0].bias.grad[0] = torch.nan if "nan" in fault else torch.inf
         return loss * {"nan loss": torch.nan, "higher loss": 100}.get(fault, 1)
 
     run = Run(optimizer=lambda parameters: torch.optim.Adam(parameters, 0.01), **OPTIONS)
-    before, distances = accepted(run.train(12, with_closure=True)), []
+    before, distances = run.train(12, with_closure=True).weights, []
     for _ in range(2):
-        distances.append((run.weights - before).norm())
         run.optimizer.step(faulty)
-    assert_same(accepted(run), before)
-    assert distances[0] > (run.weights - before).norm()
+        assert_same(run.weights, before)
+    assert distances[0] > distances[1]
     assert all(entry["exp_avg"].isfinite().all() for entry in run.optimizer.state.values())
     assert run.loss() / 2 > run.train(30, with_closure=True).loss()
 

@@ -187,7 +187,7 @@ def test_damaged_pairs_restart_the_history(damage):
     checkpoint = Run(**OPTIONS).train(9).save()
     group = checkpoint["optimizer"]["param_groups"][0]
     header = json.loads(group["aadl_dist"])
-    header["history"]["method"]["pairs"] |= damage
+    header["history"]["methods"]["quasi_newton"]["pairs"] |= damage
     group["aadl_dist"] = json.dumps(header)
     with pytest.warns(RuntimeWarning, match="history restarts"):
         run = Run(**OPTIONS).load(checkpoint)

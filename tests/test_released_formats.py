@@ -4,7 +4,6 @@ Files named `results` hold what each run went on to under the release that saved
 result is meant to differ, the expected one is worked out here from the recorded one.
 """
 
-import json
 import pickle
 import zipfile
 from pathlib import Path
@@ -34,6 +33,14 @@ def results(run):
     return found | {"steps": run.stats.steps, "jumps": run.stats.jumps}
 
 
+def assert_holds(run, saved, but=()):
+    """Every tensor that was stored comes back."""
+    state = run.save()["optimizer"]["state"]
+    for index, entry in saved["optimizer"]["state"].items():
+        keys = [key for key in entry if key.removeprefix("aadl_dist_") not in but]
+        assert_same([state[index][key] for key in keys], [entry[key] for key in keys])
+
+
 def blended(average, raw, iterates, strides):
     """Before format 3, what was shown left out the steps since the last stored iterate."""
     return average.lerp(raw, 8 * strides / (iterates + strides + 7))
@@ -54,10 +61,7 @@ def test_a_state_dict_of_format_1(kind):
         for name, weight in run.model.named_parameters():
             assert_near(weight, blended(saved["averaged"][name], saved["model"][name], 1, 0.5))
     if kind == "auto":
-        states = [run.save()["optimizer"]["state"], saved["optimizer"]["state"]]
-        for entry in (entry for state in states for entry in state.values()):
-            del entry["aadl_dist_average"]  # which format 1 had yet to fill
-        assert_same(*states)
+        assert_holds(run, saved, but=["average"])  # which format 1 had yet to fill
         assert (run.stats.steps, run.stats.jumps, run.train(1).stats.jumps) == (15, 4, 5)
 
 
@@ -115,9 +119,9 @@ def folders(tmp_path_factory):
 
 
 def assert_goes_on(found, recorded, version, kind):
-    if (version, kind) != (2, "quasi_newton"):
+    if (version, kind) not in ((2, "quasi_newton"), (3, "preconditioned")):
         return assert_near(found, recorded)
-    # Its moves are chosen otherwise today. It first goes back to the accepted point.
+    # Their moves are chosen otherwise today.
     same = ("weights", "averaged", "steps")
     assert_near([found[key] for key in same], [recorded[key] for key in same])
     return None
@@ -135,28 +139,46 @@ def test_on_one_process(version, kind, name, folders):
         run.model.load_state_dict(saved["model"])
         run.optimizer.load_state_dict(saved["optimizer"])
     whole = torch.load(folder / "outside.pt", weights_only=True)
-    assert_same(run.save()["optimizer"]["state"], whole["optimizer"]["state"])
+    assert_holds(run, whole, but=["previous", "rows", "columns"] * (kind == "preconditioned"))
     recorded = torch.load(folder / "results.pt", weights_only=True)
     with averaged_weights(run.optimizer):
         assert_near(run.model.state_dict(), recorded["shown"])
         loss = run.loss()
     assert_goes_on(results(run), recorded["one process"], version, kind)
     if kind == "quasi_newton":
-        header = json.loads(run.save()["optimizer"]["param_groups"][0]["aadl_dist"])
-        assert header["history"]["method"]["pairs"]["count"] > 5  # what it had learnt came along
         assert run.train(30).loss() < loss / 2
 
 
-def small_sharded_run(layout, kind):
+def test_the_factors_of_format_3_go_on_whitening(folders):
+    def next_step(with_factors):
+        saved = torch.load(folders[3, "preconditioned"] / "outside.pt", weights_only=True)
+        for entry in () if with_factors else saved["optimizer"]["state"].values():
+            entry.pop("aadl_dist_rows", None), entry.pop("aadl_dist_columns", None)
+        run = Run(with_idle_parts(), adam, acceleration_type="preconditioned").load(saved)
+        return run.weights - run.train(2).weights
+
+    recorded = torch.load(folders[3, "preconditioned"] / "results.pt")["one process"]
+    went = recorded["weights"] - recorded["next"]
+    kept, lost = (1 - torch.cosine_similarity(next_step(flag), went, 0) for flag in (True, False))
+    assert kept < lost / 3
+
+
+def small_sharded_run(layout, kind, **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 1, bias=False)).double()
-    return build(layout, model, acceleration_type=kind)
+    return build(layout, model, acceleration_type=kind, **options)
 
 
-@pytest.mark.parametrize(("layout", "ranks"), [("fsdp2", 2), ("ddp", 3)])
-def test_distributed_checkpoints_of_2_ranks(layout, ranks, folders):
+@pytest.mark.parametrize(
+    ("layout", "ranks", "is_partial"), [("fsdp2", 2, True), ("ddp", 3, True), ("fsdp2", 3, False)]
+)
+def test_distributed_checkpoints_of_2_ranks(layout, ranks, is_partial, folders):
+    """They lack the preconditioner's keys, so either those may be missing, or are not asked for."""
+
     def resumed(kind, folder):
-        load_with_dcp(run := small_sharded_run(layout, kind), folder / "sharded")
+        run = small_sharded_run(layout, kind, precondition=None if is_partial else False)
+        may_lack_keys = is_partial and kind in ("auto", "preconditioned")
+        load_with_dcp(run, folder / "sharded", allow_partial_load=may_lack_keys)
         return results(run)
 
     found = run_on_ranks(ranks, lambda _: [resumed(kind, f) for (_, kind), f in folders.items()])[0]

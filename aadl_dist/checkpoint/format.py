@@ -4,21 +4,27 @@ Tensors go into each parameter's own entry and the rest into the first parameter
 the only places that ZeRO's consolidation and torch.distributed.checkpoint carry and reshard.
 
 The header is JSON. Its `history` is null if the tensors are placeholders or absent. An entry has a
-tensor for each of the type's `needs` and `Extras.slots`, and the sum of each weight's bytes mod
-256, which ties it to the model's file. Vectors have the parameter's shape and sharding, with a
-last axis of 2 if it is complex. A parameter that the optimizer has never stepped has none, because
-plain Adam would fail on an entry without its own keys. Inner products are computed again on
-load, so that they reshard. A pickle holds the same data and the options.
+tensor for each vector and container of each method, and the sum of each weight's bytes mod 256,
+which ties it to the model's file. A method that is idle has zeros of one byte per entry in their
+place. Vectors have the parameter's shape and sharding, with a last axis of 2 if it is complex. A
+parameter that the optimizer has never stepped has none, because plain Adam would fail on an entry
+without its own keys. Inner products and inverse roots are computed again on load. A pickle holds
+the same data and the options.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-VERSION = 3
+import torch
+
+from aadl_dist.storage.containers import Containers
+
+VERSION = 4
 HEADER = "aadl_dist"  # one string, which is one leaf for torch.distributed.checkpoint
 PREFIX = "aadl_dist_"
 CHECKSUMS = PREFIX + "marks"
 SHOWN = PREFIX + "shown"  # beside raw weights, what they displaced. It may be absent
+PLACEHOLDER = torch.uint8  # the dtype of the tensors of a method that is idle
 
 Entry = dict[str, Any]
 
@@ -27,14 +33,14 @@ Entry = dict[str, Any]
 class SavedHistory:
     """The header's `history`. Its other keys are the fields of `Counters`."""
 
-    saved_as: str
     history_depth: int
     stride: int
     complete: bool
-    trainable: str
+    trainable: str  # a digit per parameter, which is 1 if it has a history
     averaged: int  # iterates in the average
     statistics: str  # their averages
-    method: dict  # its `State`
+    methods: dict[str, dict]  # the `State` of those that were acting. The others are placeholders
+    cuts: dict[str, list[str]]  # how the ranks divided the containers of each name
     # Set if it was saved inside `averaged_weights`, whose vector then holds the raw weights.
     raw: str | None = None  # the raw statistics
     blend: float = 0.0  # the raw weights' share in those that the model held
@@ -42,6 +48,14 @@ class SavedHistory:
 
 class UnusableHistory(Exception):
     """Says why, for the warning."""
+
+
+def cuts_of(containers: Containers) -> dict[str, list[str]]:
+    found: dict[str, set[str]] = {}
+    for name, container in (item for each in containers.values() for item in each.items()):
+        if container.cut:
+            found.setdefault(name, set()).add(container.cut)
+    return {name: sorted(cuts) for name, cuts in found.items()}
 
 
 def ours(entry: Any) -> Entry:

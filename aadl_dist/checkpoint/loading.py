@@ -2,17 +2,20 @@
 
 import json
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from aadl_dist.checkpoint.format import (
     CHECKSUMS,
+    PLACEHOLDER,
     PREFIX,
     SHOWN,
     Entry,
     SavedHistory,
     UnusableHistory,
+    cuts_of,
 )
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.migrate import migrate
@@ -23,7 +26,7 @@ from aadl_dist.engine.run import Counters, Run
 from aadl_dist.engine.swapping import Raw
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.schema import conform
-from aadl_dist.storage.shards import box_of, index_of, local_tensor, shaped_like
+from aadl_dist.storage.shards import local_tensor, part_of, shaped_like
 from aadl_dist.storage.vectors import Vectors
 
 DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError)
@@ -44,7 +47,7 @@ def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> 
         if history is not None:
             _load_history(run, ledger, history, entries)
     except (UnusableHistory, NoRoomForHistory, *DAMAGE) as error:
-        run.restart()
+        run.lose_history(is_damaged=True)
         damaged = isinstance(error, DAMAGE)
         reason = f"the checkpoint's header is damaged ({error!r})" if damaged else error
         raw = " It held the raw weights, so training goes on from the model's averaged ones."
@@ -58,18 +61,19 @@ def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> 
 
 
 def _load_history(run: Run, ledger: Ledger, history: SavedHistory, entries: list[Entry]) -> None:
-    method, model = run.method, run.options.model
-    # A type that is only the average can take that from any other.
-    if list(method.needs) != ["average"]:
-        _expect("a history of the kind", history.saved_as, method.saved_as)
-    if any(vector.rows for vector in method.needs.values()):
-        _expect("history_depth", history.history_depth, run.options.history_depth)
-    _expect("stride", history.stride, method.stride)
+    model, shown, extrapolation = run.options.model, run.slots.shown, run.slots.extrapolation
+    # Only an extrapolation needs its own history. The average and the factors suit any type.
+    if extrapolation in run.acting:
+        _expect("a history of the kind", [*history.methods], extrapolation.name)
+        if any(vector.rows for vector in extrapolation.needs.values()):
+            _expect("history_depth", [history.history_depth], run.options.history_depth)
+    _expect("stride", [history.stride], run.stride)
     if not history.complete:
         raise UnusableHistory(
             "a parameter had moved without optimizer state, so its part was not saved"
         )
-    method.state = conform(method.State, history.method)
+    for method in run.acting:
+        method.state = conform(method.State, history.methods.get(method.name, {}))
     run.average.count, run.average.statistics = (
         history.averaged,
         from_text(history.statistics, model),
@@ -77,48 +81,56 @@ def _load_history(run: Run, ledger: Ledger, history: SavedHistory, entries: list
     optimizer = run.layout.local_optimizer
     parameters = {id(p): p for p in parameters_of(optimizer)}
     saved = {key: entry for key, entry in zip(parameters, entries, strict=True) if entry}
-    run.memory.adopt(None)  # free the old ones first
-    vectors, checksums = _load_vectors(run, saved, history.trainable)
+    vectors, checksums = _load_vectors(run, saved, history)
     raw, lacks_shown = None, False
     if history.raw is not None:
-        slots = {k: views[method.shown] for k, views in vectors.slots().items() if k in checksums}
+        slots = {k: views[shown] for k, views in vectors.slots().items() if k in checksums}
         weights = {key: slot.clone() for key, slot in slots.items()}
         raw = Raw(weights, from_text(history.raw, model), history.blend)
         lacks_shown = any(SHOWN not in saved[key] for key in slots)
         for key, slot in () if lacks_shown else slots.items():
             slot.copy_(_part(saved[key], SHOWN, shaped_like(parameters[key], slot), "a parameter"))
     run.memory.adopt(vectors, history.trainable)
-    method.resume(vectors)
+    for method in run.acting:
+        method.resume(vectors)
     ledger.note_stepped(optimizer, set(saved))
     run.resume(Resumption(checksums, raw, lacks_shown, run.layout))
 
 
 def _load_vectors(
-    run: Run, saved: dict[int, Entry], trainable: str
+    run: Run, saved: dict[int, Entry], history: SavedHistory
 ) -> tuple[Vectors, dict[int, Tensor]]:
-    """With the checksums of the weights that they belong to."""
-    shards, optimizer = run.layout.expose_shards(also=saved), run.layout.local_optimizer
+    """Return them with the checksums of the weights that they belong to."""
+    layout, optimizer = run.layout, run.layout.local_optimizer
     # What was frozen then has no history, even if the loop has yet to freeze it again.
-    shards = [shard for shard in shards if trainable[shard.number : shard.number + 1] != "0"]
+    digits = history.trainable + layout.trainable()[len(history.trainable) :]
+    shards = layout.expose_shards(digits)
     # torch.distributed.checkpoint fills our own tensors in place, which spares a second history.
     aliased = (run.memory.aliased_by(entry.get(CHECKSUMS)) for entry in saved.values())
     vectors = next(filter(None, aliased), None)
     # What was displaced by raw weights may alias the very slot that they are about to fill.
     if vectors is None or not vectors.covers(shards) or any(SHOWN in e for e in saved.values()):
-        vectors = run.memory.allocate(shards)
-    slots, extras, checksums = vectors.slots(), vectors.extras.slots(), {}
+        vectors = run.memory.allocate(shards, run.acting, layout)
+    run.memory.provide(vectors, run.acting, layout)
+    slots, containers, checksums = vectors.slots(), vectors.containers(), {}
+    cuts = cuts_of(containers)
     for index, parameter in enumerate(parameters_of(optimizer)):
-        views, entry = slots.get(id(parameter)), saved.get(id(parameter), {})
-        if not views or not (entry or optimizer.state.get(parameter)):
+        entry, whose = saved.get(id(parameter), {}), f"parameter {index}"
+        if id(parameter) not in slots or not (entry or optimizer.state.get(parameter)):
             continue
-        targets = {name: shaped_like(parameter, view) for name, view in views.items()}
-        if (own := extras.get(id(parameter))) and not all(PREFIX + name in entry for name in own):
-            own.clear()  # not every rank saves them, and their type knows which should have
-        for name, target in (targets | (own or {})).items():
-            if (view := local_tensor(target)).numel():
-                view.copy_(_part(entry, PREFIX + name, target, f"parameter {index}"))
-        if views[run.method.shown].numel():
-            found = _part(entry, CHECKSUMS, targets[run.method.shown], f"parameter {index}")
+        for name, container in containers[id(parameter)].items():
+            if not container.capacity:
+                continue
+            try:
+                if cuts.get(name) != history.cuts.get(name):
+                    raise UnusableHistory
+                container.unpack(_part(entry, PREFIX + name, container.outline, whose))
+            except UnusableHistory:
+                if name in slots[id(parameter)]:
+                    raise
+                container.clear()  # a workspace is learnt again within some steps
+        if (shown := containers[id(parameter)][run.slots.shown]).capacity:
+            found = _part(entry, CHECKSUMS, shown.outline, whose)
             checksums[id(parameter)] = found.to("cpu", torch.uint8, copy=True)
     if not checksums and vectors.filled and optimizer is run.layout.global_optimizer:
         raise UnusableHistory("its tensors are missing from the checkpoint")
@@ -126,17 +138,23 @@ def _load_vectors(
     return vectors, checksums
 
 
-def _expect(name: str, saved: object, current: object) -> None:
-    if saved != current:
-        raise UnusableHistory(f"it was saved with {name} {saved}, and this run has {current}")
+def _expect(name: str, saved: list[Any], current: object) -> None:
+    if current not in saved:
+        found = " and ".join(map(str, saved)) or "none"
+        raise UnusableHistory(f"it was saved with {name} {found}, and this run has {current}")
 
 
 def _part(entry: Entry, name: str, like: Tensor, whose: str) -> Tensor:
     """This rank's. torch shards only those tensors of a full state dict that it expected."""
     if not isinstance(saved := entry.get(name), Tensor):
         raise UnusableHistory(f"the checkpoint lacks {name} for {whose}")
+    if saved.dtype == PLACEHOLDER and name != CHECKSUMS:
+        raise UnusableHistory(
+            f"{name} of {whose} was loaded into a placeholder. Load a distributed checkpoint into "
+            "an optimizer that has not stepped"
+        )
     is_whole = type(saved) is Tensor and saved.shape == like.shape
-    part = saved[index_of(box_of(like))] if is_whole else local_tensor(saved)
+    part = part_of(saved, like) if is_whole else local_tensor(saved)
     if part.shape != (shape := local_tensor(like).shape):
         raise UnusableHistory(
             f"{name} of {whose} has shape {tuple(part.shape)} in the checkpoint, but the model "

@@ -2,8 +2,12 @@
 
 from collections.abc import Callable
 
+from torch import Tensor
+
 from aadl_dist.checkpoint.format import PREFIX, VERSION, Entry, UnusableHistory
 from aadl_dist.storage.shards import local_tensor
+
+LONG_PAST_THE_WARM_UP = 10**6  # outer steps. Format 2 had no warm-up
 
 
 def migrate(header: Entry, entries: list[Entry]) -> Entry:
@@ -107,8 +111,32 @@ def _quasi_newton_from_2(history: Entry) -> Entry:
     return state | {"loss": search["loss"]} if search["points"] else {}
 
 
+def _from_3(header: Entry, entries: list[Entry]) -> Entry:
+    schedule, history = header["schedule"], header["history"]
+    if history is not None:
+        name, state = history["saved_as"], history["method"]
+        if name == "outer_nesterov" and not schedule.get("warms_up", True):
+            state["syncs"] = LONG_PAST_THE_WARM_UP
+        if name == "preconditioned":
+            name, state = "preconditioner", {"has_factors": True}
+            for entry in entries:
+                _covariances_from_3(entry)
+        history |= {"methods": {} if name == "identity" else {name: state}, "cuts": {}}
+        schedule["path"] = "smooth" if name == "secant" else "noisy"
+    return header | {"version": 4}
+
+
+def _covariances_from_3(entry: Entry) -> None:
+    """Format 3 kept each block as an eigenbasis, the moments in it, and the eigenvalues."""
+    for old, new in (("rows", "row_covariance"), ("columns", "column_covariance")):
+        if type(packed := entry.get(PREFIX + old)) is Tensor and packed.ndim == 3:
+            basis, moments, _ = packed.split(packed.shape[2], 1)
+            # A running mean, in which a new sample had this weight, becomes a running sum.
+            entry[PREFIX + new] = (basis @ moments @ basis.mT).flatten(0, 1) / 0.15
+
+
 STATES_FROM_2: dict[str, Callable[[Entry], Entry]] = {
     "secant": _secant_from_2,
     "quasi_newton": _quasi_newton_from_2,
 }
-MIGRATIONS = {1: _from_1, 2: _from_2}
+MIGRATIONS = {1: _from_1, 2: _from_2, 3: _from_3}

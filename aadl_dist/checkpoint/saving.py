@@ -3,12 +3,21 @@
 import json
 import warnings
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from aadl_dist.checkpoint.format import CHECKSUMS, PREFIX, SHOWN, VERSION, Entry, SavedHistory
+from aadl_dist.checkpoint.format import (
+    CHECKSUMS,
+    PLACEHOLDER,
+    PREFIX,
+    SHOWN,
+    VERSION,
+    Entry,
+    SavedHistory,
+    cuts_of,
+)
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.distributed.layouts.fsdp import is_flattened
 from aadl_dist.engine.buffers import as_text
@@ -18,7 +27,14 @@ from aadl_dist.engine.swapping import Raw
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.schema import array_as_text
 from aadl_dist.storage.checksums import element_checksums
-from aadl_dist.storage.shards import map_local, real_view, shaped_like, with_own_storage
+from aadl_dist.storage.containers import Container
+from aadl_dist.storage.shards import (
+    local_tensor,
+    map_local,
+    real_view,
+    shaped_like,
+    with_own_storage,
+)
 from aadl_dist.workarounds import callers
 
 NO_RAW_WARNING = (
@@ -31,17 +47,17 @@ NO_RAW_WARNING = (
 def save_header(run: Run, ledger: Ledger, with_history: bool) -> str:
     history, raw = None, _raw(run)
     vectors = run.memory.usable_vectors(run.layout) if with_history else None
-    if vectors and run.has_history:
+    if vectors and run.clock.steps:
         left_out = ledger.left_out(run.layout.local_optimizer, run.tally.steps > 0)
         history = SavedHistory(
-            saved_as=run.method.saved_as,
             history_depth=run.options.history_depth,
-            stride=run.method.stride,
+            stride=run.stride,
             complete=run.resumption is not None or not vectors.have_moved(left_out),
-            trainable=run.memory.trainable,
+            trainable=run.memory.covered,
             averaged=run.average.count,
             statistics=as_text(run.average.statistics),
-            method=asdict(run.method.state),
+            methods={m.name: asdict(m.state) for m in run.acting if m.name in vectors.workspaces},
+            cuts=cuts_of(vectors.containers()),
             raw=raw and as_text(raw.statistics),
             blend=raw.blend if raw else 0.0,
         )
@@ -60,41 +76,56 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
     if not with_history or left_out.issuperset(map(id, parameters)):
         return [{} for _ in parameters]
     vectors, raw = run.memory.usable_vectors(run.layout), _raw(run)
-    if vectors is None:
-        # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows.
+    layout, memory, idle = (
+        run.layout,
+        run.memory,
+        [m for m in run.slots.methods if m not in run.acting],
+    )
+    # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows, and in place.
+    is_fresh = not run.clock.steps
+    if vectors is None or (is_fresh and idle):
+        shards, raw = layout.expose_shards(memory.wanted(layout)), None
         try:
-            vectors, raw = run.memory.allocate(run.layout.expose_shards()), None
+            vectors = memory.allocate(shards, run.slots.methods if is_fresh else run.acting, layout)
         except NoRoomForHistory:
             return [{} for _ in parameters]
-        # A partial load leaves these values to parameters that never moved, and so were not saved.
-        vectors.fill_missing()
-    slots, extras, shown = vectors.slots(), vectors.extras.slots(), PREFIX + run.method.shown
+    containers, shown = vectors.containers(), PREFIX + run.slots.shown
+    absent = [method for method in run.slots.methods if method.name not in vectors.workspaces]
+    outlines = memory.outline_of(vectors.shards, absent, layout).containers() if absent else {}
     beside_parameters = run.options.history_device is not None and _is_loading_full_state()
 
     def entry(parameter: Tensor) -> Entry:
-        tensors = {PREFIX + name: view for name, view in slots[id(parameter)].items()}
-        tensors[CHECKSUMS] = _checksums(run, parameter, raw is not None)
+        (average,) = containers[id(parameter)][run.slots.shown].contents
+        device = parameter.device if beside_parameters else average.device
+        tensors = _placeholders(outlines.get(id(parameter), {}), device)
+        tensors |= {PREFIX + name: c.pack() for name, c in containers[id(parameter)].items()}
+        tensors[CHECKSUMS] = shaped_like(parameter, _checksums(run, parameter, raw is not None))
         if raw is not None and id(parameter) in raw.weights:
             if run.resumption is None:
                 tensors[SHOWN] = tensors[shown]
-            tensors[shown] = raw.weights[id(parameter)].to(tensors[shown]).contiguous()
+            weights = raw.weights[id(parameter)].to(local_tensor(tensors[shown])).contiguous()
+            tensors[shown] = shaped_like(parameter, weights)
         if is_flattened(parameter):
             # FSDP1 gathers a parameter's state in one buffer, of one dtype.
             tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
-        device = parameter.device if beside_parameters else tensors[shown].device
-        tensors = {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
-        tensors |= {PREFIX + name: t for name, t in extras.get(id(parameter), {}).items()}
         tensors = {name: map_local(t, partial(_export, device)) for name, t in tensors.items()}
-        run.memory.note_export(tensors[CHECKSUMS], vectors)
+        memory.note_export(tensors[CHECKSUMS], vectors)
         return tensors
 
-    return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
+    return [entry(p) if id(p) in containers and id(p) not in left_out else {} for p in parameters]
 
 
 def save_everything(run: Run, ledger: Ledger) -> tuple[str, list[Entry]]:
     """Whatever `save_history` says: for copies and for replicas."""
     exists = run.memory.usable_vectors(run.layout) is not None
     return save_header(run, ledger, exists), save_entries(run, ledger, exists)
+
+
+def _placeholders(containers: dict[str, Container], device: torch.device) -> Entry:
+    """Return zeros for the keys of an idle method. Those of one shape share one byte per entry."""
+    zeros = cache(lambda shape: torch.zeros(shape, dtype=PLACEHOLDER, device=device))
+    outlines = ((PREFIX + name, container.outline) for name, container in containers.items())
+    return {key: shaped_like(like, zeros(local_tensor(like).shape)) for key, like in outlines}
 
 
 def _export(device: torch.device, view: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from aadl_dist.checkpoint.saving import save_everything
 from aadl_dist.distributed import repair
 from aadl_dist.distributed.topology import Topology
 from aadl_dist.engine.buffers import as_text, statistics_of
+from aadl_dist.engine.local_sgd import average_replicas
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.optimizers import parameters_of
 
@@ -43,15 +44,15 @@ def sync(run: Run, ledger: Ledger, takes_mean: bool) -> None:
 
 
 def _take_mean(run: Run) -> None:
-    if not run.replicas.train_apart:
+    if not run.replicas.is_local_sgd:
         raise ValueError("mean must be False unless the ranks train apart, as with local_sgd=True")
-    run.memory.start(run.layout)
+    run.memory.note_frozen(run.layout)
     vectors, mean = run.open_vectors(run.clock.steps), run.replicas.topology.collectives.mean
     run.monitor.watch(parameters_of(run.layout.local_optimizer))  # this write is our own
-    run.replicas.average(vectors)
+    average_replicas(vectors, run.layout, run.replicas.topology)
     for _, statistic in sorted(statistics_of(run.options.model).items()):
         statistic.copy_(mean(statistic))
-    run.average.update(vectors, None)
+    run.average.update(vectors, run.average.weight(run.learning_rate_share()), None)
 
 
 def _meet_replicas(run: Run, caller: str) -> Topology:

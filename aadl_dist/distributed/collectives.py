@@ -92,12 +92,12 @@ class Collectives:
         content = _as_tensor(payload if self.rank == ranks[0] else bytes(size))
         return self._broadcast(content, ranks).numpy().tobytes()
 
-    def total(self, values: Tensor) -> Tensor:
+    def total(self, values: Tensor, group: Any = None) -> Tensor:
         """The sum over all ranks, in float32 or wider, bitwise the same on each. After a gather."""
         dtype = torch.promote_types(values.dtype, torch.float32)
         total = values.to(self._carrier(values.device), dtype, copy=True).contiguous()
         with self._explained():
-            dist.all_reduce(total, group=self.group)
+            dist.all_reduce(total, group=group or self.group)
         self.bytes_exchanged += total.nbytes
         return total.to(values.device)
 
@@ -108,33 +108,12 @@ class Collectives:
         """Overwrite a contiguous tensor with that of `ranks[0]`, among `ranks`. After a gather."""
         values.copy_(self._broadcast(values, ranks, self.group))
 
-    def all_to_all(
-        self,
-        sent: Mapping[int, list[Tensor]],
-        received: Mapping[int, list[Tensor]],
-        dtype: torch.dtype,
-    ) -> None:
-        """Send each rank its tensors, and fill those that it sends. After a gather."""
-        device = self._carrier(self._weights_device or torch.device("cpu"))
-
-        def buffer_for(
-            tensors: Mapping[int, list[Tensor]],
-        ) -> tuple[Tensor, list[int], Iterator[Any]]:
-            lists = [tensors.get(rank, []) for rank in self.ranks]
-            sizes, each = [sum(map(Tensor.numel, x)) for x in lists], [t for x in lists for t in x]
-            buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
-            parts = buffer.split_with_sizes([tensor.numel() for tensor in each])
-            return buffer, sizes, zip(each, parts, strict=True)
-
-        outgoing, sizes_out, pairs = buffer_for(sent)
-        for tensor, part in pairs:
-            part.view_as(tensor).copy_(tensor)
-        incoming, sizes_in, pairs = buffer_for(received)
-        with self._explained():
-            dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, group=self.group)
-        for tensor, part in pairs:
+    def sum_within(self, group: Any, tensors: Sequence[Tensor]) -> None:
+        """Sum tensors in place over one axis of a mesh, in one all_reduce. After a gather."""
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        parts = self.total(flat, group).split_with_sizes([tensor.numel() for tensor in tensors])
+        for tensor, part in zip(tensors, parts, strict=True):
             tensor.copy_(part.view_as(tensor))
-        self.bytes_exchanged += incoming.nbytes
 
     def _carrier(self, device: torch.device) -> torch.device:
         """The nearest device whose tensors the user's group can send."""

@@ -2,10 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -28,6 +28,7 @@ class Exchange:
             collectives.rank,
         )
         self.train_apart = trains_apart and not self.alone  # they have just been averaged
+        self.is_one_replica = topology is None
         self.all_gather, self.mean = collectives.all_gather, collectives.mean
 
     def share(self, sharding: Hashable) -> float:
@@ -38,6 +39,18 @@ class Exchange:
         """Give every replica the first one's values, since hosts may round differently."""
         for axis in self._replica_axes(sharding) if values.numel() else ():
             self.collectives.copy_first(values, axis)
+
+    def add_up(self, terms: Iterable[tuple[Sequence[Any], Tensor]]) -> None:
+        """Sum each tensor in place over its process groups, in one all_reduce per group.
+
+        Every rank of a group must list that group's tensors in the same order.
+        """
+        by_group = defaultdict(list)
+        for groups, tensor in terms:
+            for group in groups if tensor.numel() else ():
+                by_group[group].append(tensor)
+        for group in sorted(by_group, key=_spacing):
+            self.collectives.sum_within(group, by_group[group])
 
     def census(self, said: Iterable[tuple[Shard, Any]]) -> list[tuple[int, dict[int, Any]]]:
         """For each tensor of any rank, in order: its number, and what its holders say of it.
@@ -65,14 +78,12 @@ class Exchange:
         return [] if self.topology is None or self.alone else self.topology.replica_axes(sharding)
 
 
+def _spacing(group: Any) -> int:
+    """Order the axes of a mesh alike on all ranks."""
+    first, second, *_ = dist.get_process_group_ranks(group)
+    return abs(second - first)
+
+
 def is_flat(shard: Shard) -> bool:
     """Whether a wrapper has cut it without regard to its shape, as FSDP1 and DeepSpeed do."""
     return cast(Sharding, shard.sharding).is_flat or is_flattened(shard.parameter)
-
-
-def whole_shape(shard: Shard) -> torch.Size:
-    """A complex parameter's last axis of 2 is kept. A rank outside its mesh has none of it."""
-    parameter = shard.parameter
-    if not isinstance(parameter, DTensor) or not cast(Sharding, shard.sharding).axes:
-        return shard.shape
-    return parameter.shape + shard.shape[parameter.ndim :]

@@ -18,7 +18,6 @@ from aadl_dist.distributed.topology import (
     collectives_for,
     group_for,
 )
-from aadl_dist.optimizers import has_zero_rate
 from aadl_dist.options import Options
 from aadl_dist.storage.checksums import DIGEST_MODULUS
 from aadl_dist.storage.vectors import Vectors
@@ -28,17 +27,6 @@ Warn = Callable[[str], None]
 UNRELATED_WARNING = (
     "aadl_dist: local SGD's replicas began from unrelated weights, whose mean would be no model, "
     "so all now start from the first rank's. Seed the ranks alike before building the model."
-)
-DRIFT_WARNING = (
-    "aadl_dist: replicas that began equal now differ. Likely causes: a learning rate or scheduler "
-    "that differs between ranks, a step taken under no_sync or skipped on one rank, or weights "
-    "changed on one rank. check_replicas(optimizer) names the first difference, and "
-    "sync_replicas(optimizer) repairs it. If they are meant to train apart, pass local_sgd=True."
-)
-SHARED_GRADIENTS_WARNING = (
-    "aadl_dist: local_sgd=True, but the replicas have not trained apart since the last sync. DDP "
-    "averages their gradients at every step: drop the one or the other. Without DDP, give each "
-    "rank data of its own."
 )
 
 
@@ -54,8 +42,7 @@ class Replicas:
         check_cooperation(layout, options)
         self._layout, self._options = layout, options
         self._topology: Topology | None = None
-        self._began_equal = self._found_apart = self._has_parted = False
-        self._drifted = False
+        self._began_equal = self._found_apart = False
         self._world: Any = None
         self._earlier_bytes = 0
 
@@ -65,7 +52,7 @@ class Replicas:
         return self._topology
 
     @property
-    def train_apart(self) -> bool:
+    def is_local_sgd(self) -> bool:
         if self._options.local_sgd is not None:
             return self._options.local_sgd
         return self._layout.trains_apart or self._found_apart
@@ -82,11 +69,11 @@ class Replicas:
 
     @property
     def are_apart(self) -> bool:
-        return self.train_apart and not self.are_absent
+        return self.is_local_sgd and not self.are_absent
 
     @property
     def have_own_rates(self) -> bool:
-        return self.train_apart or self.topology.has_stages
+        return self.is_local_sgd or self.topology.has_stages
 
     @property
     def are_outdated(self) -> bool:
@@ -101,7 +88,7 @@ class Replicas:
             topology = Topology(self._layout, self._options, greeting._replace(is_new=is_new))
             # Replicas may have parted since they began equal.
             parted = self._began_equal and topology.same_shapes and not topology.sharded
-            if self.train_apart or parted:
+            if self.is_local_sgd or parted:
                 topology.declare_all_replicas()
             self.forget_handshake()
             self._topology, self._world = topology, dist.group.WORLD
@@ -122,7 +109,7 @@ class Replicas:
         self._began_equal = topology.all_are_replicas and not topology.collectives.alone
         unequal_starts = topology.has_newcomers and topology.distinct_weights > 1
         topology.note_start()
-        if not (unequal_starts and self.train_apart):
+        if not (unequal_starts and self.is_local_sgd):
             return False
         if replaced := start_as_one(self._layout, topology.collectives):
             warn(UNRELATED_WARNING)
@@ -137,11 +124,11 @@ class Replicas:
 
     def exchange(self, at_sync: bool) -> Exchange:
         """Replicas that train apart act on their own between syncs."""
-        together = at_sync or not self.train_apart
-        return Exchange(self.topology, self.train_apart) if together else Exchange()
+        together = at_sync or not self.is_local_sgd
+        return Exchange(self.topology, self.is_local_sgd) if together else Exchange()
 
     def drift_token(self, vectors: Vectors) -> int:
-        return 0 if self.train_apart else self.topology.drift_token(vectors)
+        return 0 if self.is_local_sgd else self.topology.drift_token(vectors)
 
     def identity(self) -> int:
         """A checksum that finds new replicas, or 0 where there can be none."""
@@ -159,34 +146,22 @@ class Replicas:
             self.forget_handshake()
         return bool(merged)
 
-    def drift(self, tokens: Array, vectors: Vectors, warn: Warn) -> bool:
-        """Whether the replicas are equal again after a time apart, unlike their histories."""
-        had_drifted, self._drifted = self._drifted, sum(map(int, tokens)) % DIGEST_MODULUS > 0
-        automatic = self._options.distributed and self._options.local_sgd is None
-        if self._drifted and automatic and self.topology.all_are_replicas:
-            logging.getLogger("aadl_dist").info("replicas train apart: switching local SGD on")
-            self._found_apart, self._drifted = True, False
-            return self.average(vectors)
-        if self._drifted:
-            warn(DRIFT_WARNING)
-        return had_drifted and not self._drifted
+    def have_drifted(self, tokens: Array) -> bool:
+        """Return whether the gathered drift tokens show that some replicas differ."""
+        return sum(map(int, tokens)) % DIGEST_MODULUS > 0
 
-    def average(self, vectors: Vectors, warn: Warn | None = None) -> bool:
-        """Give all ranks their mean, unless some rank's weights are not finite."""
-        collectives = self.topology.collectives
-        groups = (self._layout.groups[bucket.group] for bucket in vectors.buckets)
-        moving = [not has_zero_rate(group, read_device=True) for group in groups]
-        checks = warn and self._options.local_sgd and not self._has_parted and any(moving)
-        checksum = self.topology.plain_checksum() if checks else 0
-        rows = collectives.all_gather([vectors.weights_are_finite(), checksum, *moving])
-        self._has_parted |= len(set(rows[:, 1])) > 1
-        if warn and checks and not self._has_parted:
-            warn(SHARED_GRADIENTS_WARNING)
-        # The mean of equal numbers can round to another, which would move frozen weights.
-        for bucket, is_moving in zip(vectors.buckets, rows[:, 2:].max(0), strict=True):
-            if is_moving and rows[:, 0].all():
-                bucket.map_weights(collectives.mean)
-        return bool(rows[:, 0].all())
+    def share_gradients(self, vectors: Vectors) -> bool:
+        """Return whether all replicas have equal gradients, as DDP makes them. All ranks ask."""
+        token = self.topology.drift_token(vectors, of_gradients=True)
+        return not self.have_drifted(self.topology.collectives.all_gather([token])[:, 0])
+
+    def switch_local_sgd_on(self) -> bool:
+        """Do so if `distributed=True` allows it, and return whether it does."""
+        automatic = self._options.distributed and self._options.local_sgd is None
+        if automatic and self.topology.all_are_replicas:
+            logging.getLogger("aadl_dist").info("the replicas differ: switching local SGD on")
+            self._found_apart = True
+        return self._found_apart
 
     def save(self) -> Relations:
         return Relations(self._began_equal, self._found_apart, self.bytes_exchanged)
@@ -195,4 +170,3 @@ class Replicas:
         saved = saved or Relations(self._began_equal)
         self._began_equal, self._found_apart = saved.began_equal, saved.found_apart
         self._earlier_bytes += saved.bytes_exchanged - self.bytes_exchanged
-        self._drifted = False

@@ -27,7 +27,7 @@ class Greeting(NamedTuple):
     momentum: float
     is_idle: bool  # all its rates are 0
     is_new: bool  # it has not trained one model with these ranks so far
-    lost_count: bool  # its checkpoint's counters could not be read
+    lost_count: bool  # its checkpoint could not be read in full
 
 
 class Topology:
@@ -62,6 +62,7 @@ class Topology:
         self.sharded = bool(table["is_sharded"].any())
         self.all_are_idle = bool(table["is_idle"].all())
         self.distinct_weights = len(set(table["plain"]))
+        self.has_parted = False  # whether local SGD has ever found its replicas unequal
         self._find_replicas(table)
 
     @property
@@ -98,12 +99,13 @@ class Topology:
     def share(self, sharding: Hashable) -> float:
         return 1 / float(np.prod([len(axis) for axis in self.replica_axes(sharding)]))
 
-    def drift_token(self, vectors: Vectors) -> int:
+    def drift_token(self, vectors: Vectors, of_gradients: bool = False) -> int:
         """A number whose sum over all ranks is 0, modulo DIGEST_MODULUS, while replicas agree."""
         token = 0
         for bucket in vectors.buckets:
             if axes := self.replica_axes(bucket.sharding):
-                checksum = fingerprint(values for _, values in bucket.chunks_of_weights())
+                tensors = bucket.gradients() if of_gradients else bucket.weights()
+                checksum = fingerprint(chunk.read(tensors) for chunk in bucket.chunks)
                 for axis in axes:
                     weight = 1 - len(axis) if self.collectives.rank == axis[0] else 1
                     token += weight * digest(checksum, axis)

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from aadl_dist.engine.buffers import Named, statistics_of
-from aadl_dist.storage.vectors import Vectors
+from aadl_dist.storage.vectors import Vector, Vectors
+
+NEEDS = {"average": Vector("wide", is_position=True)}
 
 
 class Average:
-    """It spans about the last eighth of its iterates."""
+    """It spans about the last eighth of its iterates, at the peak learning rate."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
@@ -20,14 +22,20 @@ class Average:
         self.count = 0
         self.statistics: Named = {}
 
-    def weight(self, strides: float = 1.0) -> float:
-        """Of an iterate that comes so many strides after the last one."""
-        return 8 * strides / (self.count + strides + 7)
+    def weight(self, learning_rate_share: float, strides: float = 1.0) -> float:
+        """Return the weight of an iterate that comes so many strides after the last one.
+
+        Averaging stands in for a decay of the learning rate, so the window shrinks with that rate.
+        """
+        past = learning_rate_share * (self.count + 7 - 7 * strides)
+        return 8 * strides / (8 * strides + past) if strides else float(not learning_rate_share)
 
     @torch.inference_mode(False)
-    def update(self, vectors: Vectors, mean: Callable[[Tensor], Tensor] | None) -> None:
-        """`mean` is over replicas that train apart, whose statistics are never made equal."""
-        weight, statistics = self.weight(), self.blended_statistics(self.weight(), mean)
+    def update(
+        self, vectors: Vectors, weight: float, mean: Callable[[Tensor], Tensor] | None
+    ) -> None:
+        """`mean` is over the replicas of local SGD, whose statistics are never made equal."""
+        statistics = self.blended_statistics(weight, mean)
         count, self.count = self.count + 1, 0  # so that an interrupted update is a restart
         for bucket in vectors.filled:
             if weight == 1:

@@ -1,18 +1,26 @@
 """Keeping the vectors in step with the parameters, which may be added, frozen, moved or loaded."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from aadl_dist.distributed.exchange import is_flat
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.engine.method import Method
+from aadl_dist.engine import averaging
+from aadl_dist.methods.interface import Method, Slots
 from aadl_dist.optimizers import parameters_of
+from aadl_dist.options import Options
 from aadl_dist.report import size_as_text
 from aadl_dist.storage.shards import Shard, local_tensor
-from aadl_dist.storage.vectors import STAGE, Vector, Vectors, bytes_needed
+from aadl_dist.storage.vectors import Vectors
+
+# A parameter's past, as one digit: never trained, trained, frozen since, or thawed again. The last
+# keeps its history for good, since a layer that is frozen on and off would restart it each time.
+# By that digit, and then by whether it requires a gradient now.
+NEXT_PAST = {"0": "01", "1": "21", "2": "23", "3": "33"}
+IS_COVERED = str.maketrans("0123", "0101")
 
 
 class NoRoomForHistory(Exception):
@@ -24,70 +32,59 @@ class HistoryTooLarge(NoRoomForHistory, torch.OutOfMemoryError):
 
 
 class Unsuitable(NoRoomForHistory, ValueError):
-    """Names the option that this device or layout cannot serve."""
-
-
-def _is_out_of_memory(error: RuntimeError | MemoryError) -> bool:
-    """The CPU's and MPS's allocators raise a bare RuntimeError."""
-    named = any(w in str(error).lower() for w in ("out of memory", "allocate memory", "bad_alloc"))
-    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def _check(method: Method, weights: Iterable[Tensor], are_flat: bool) -> None:
-    options = method.options
-    if are_flat and method.needs_shapes:
-        raise Unsuitable(
-            f"acceleration_type={options.acceleration_type!r} needs the weights' shapes, which the "
-            "flat shards of FSDP1 and DeepSpeed have lost. Shard with fully_shard (FSDP2) or "
-            "ZeroRedundancyOptimizer, or keep only the average with acceleration_type='identity'."
-        )
-    homes = {options.history_device or weight.device for weight in weights}
-    for device in filter(None, {*homes, options.compute_device}):
-        try:
-            torch.empty(0, dtype=options.history_dtype, device=device)
-        except TypeError as error:  # Apple's GPUs have no float64
-            allowed = (
-                f"None on {device}, which has no float64, unless history_device and "
-                "compute_device are 'cpu'"
-            )
-            raise Unsuitable(options.complaint("history_dtype", allowed)) from error
+    """Names the option that this device cannot serve."""
 
 
 class Memory:
-    def __init__(self, method: Method, layout: Layout) -> None:
-        _check(method, parameters_of(layout.local_optimizer), layout.has_flat_shards)
-        self._method = method
+    def __init__(self, slots: Slots, options: Options, layout: Layout) -> None:
+        _check_dtype(options, parameters_of(layout.local_optimizer))
+        self._slots, self._options = slots, options
         self._exports = WeakIdKeyDictionary()  # from a state dict's checksums to what it aliases
         self.vectors: Vectors | None = None
-        self.trainable = ""  # a digit per parameter when the vectors were made; empty if unknown
+        self.covered = ""  # a digit per parameter, 1 if the vectors cover it; empty if unknown
+        self.pasts = self._trainable = ""
         self._outline: object = None  # of the parameters that the vectors were last seen to cover
 
-    @torch.inference_mode(False)  # or the steps that follow could not update the tensors
-    def allocate(self, shards: Sequence[Shard]) -> Vectors:
-        method = self._method
-        needs = dict(method.needs)
-        home = method.options.history_device
-        # The method and the average would each fetch the weights, and more than once.
-        if method.shown == "average" and any(home not in (None, s.device) for s in shards):
-            needs[STAGE] = Vector("exact", is_saved=False)
-        _check(method, (shard.parameter for shard in shards), any(map(is_flat, shards)))
+    def allocate(
+        self, shards: Sequence[Shard], methods: Iterable[Method], layout: Layout
+    ) -> Vectors:
+        """Return new vectors for the average and these methods."""
+        _check_dtype(self._options, (shard.parameter for shard in shards))
+        vectors = Vectors(shards, self._options)
+        self.provide(vectors, methods, layout)
+        return vectors
+
+    def provide(self, vectors: Vectors, methods: Iterable[Method], layout: Layout) -> None:
+        """Give these methods their memory, and take that of the others."""
+        methods = list(methods)
+        for idle in (m for m in self._slots.methods if m not in methods):
+            vectors.free(idle.needs)
+            vectors.workspaces.pop(idle.name, None)
         try:
-            vectors = Vectors(shards, needs, method.options)
-            vectors.extras = method.allocate_extras(vectors)
-            return vectors
+            self._fill(vectors, methods, layout)
+            return
         except (RuntimeError, MemoryError) as error:
             if not _is_out_of_memory(error):
                 raise
         # Outside the handler, whose traceback would keep what was allocated.
-        size = size_as_text(bytes_needed(shards, needs, method.options))
+        size = size_as_text(self.outline_of(vectors.shards, methods, layout).nbytes)
         raise HistoryTooLarge(
             f"aadl_dist: the history needs {size} on this rank, which does not fit. Lower "
             "history_depth, pass history_dtype=torch.bfloat16 or history_device='cpu', or keep "
             "only the average with acceleration_type='identity'."
         )
 
-    def adopt(self, vectors: Vectors | None, trainable: str = "") -> None:
-        self.vectors, self.trainable, self._outline = vectors, trainable, None
+    def outline_of(
+        self, shards: Sequence[Shard], methods: Iterable[Method], layout: Layout
+    ) -> Vectors:
+        """Return what `allocate` would, on the meta device."""
+        options = replace(self._options, history_device=None, compute_device=None)
+        vectors = Vectors([s._replace(device=torch.device("meta")) for s in shards], options)
+        self._fill(vectors, methods, layout)
+        return vectors
+
+    def adopt(self, vectors: Vectors | None, covered: str = "") -> None:
+        self.vectors, self.covered, self._outline, self._trainable = vectors, covered, None, ""
 
     def note_export(self, checksums: Tensor, vectors: Vectors) -> None:
         self._exports[checksums] = vectors
@@ -100,47 +97,66 @@ class Memory:
         while self._exports:
             local_tensor(self._exports.popitem()[0]).add_(1)
 
-    def start(self, layout: Layout) -> None:
-        """Take the memory now, unless a checkpoint has brought it."""
-        if self.vectors is None:
-            self.follow_parameters(layout)
-        self.trainable = self.trainable or _trainable(layout)
+    def note_frozen(self, layout: Layout) -> None:
+        """At every step."""
+        if (trainable := layout.trainable()) != self._trainable:
+            self.pasts, self._trainable = self._pasts_with(trainable), trainable
 
-    def follow_parameters(self, layout: Layout) -> bool:
-        """Whether the vectors had to be made anew, and so are empty."""
-        outline, trainable = layout.outline(), _trainable(layout)
-        if outline is not None and (outline, trainable) == (self._outline, self.trainable):
+    def follow_parameters(self, layout: Layout, methods: list[Method], may_drop: bool) -> bool:
+        """Return whether the vectors had to be made anew, and so are empty."""
+        outline, wanted = layout.outline(), self.pasts.translate(IS_COVERED)
+        self.covered = self.covered or wanted
+        if not may_drop and not _grows(self.covered, wanted):
+            wanted = self.covered
+        if outline is not None and (outline, wanted) == (self._outline, self.covered):
             return False
-        shards = layout.expose_shards()
+        shards = layout.expose_shards(wanted)
         # Under ZeRO a change may touch one rank's shards only, but all ranks must restart.
-        if trainable == self.trainable and self._follow_devices(shards):
+        if wanted == self.covered and self._follow_devices(shards, layout):
             self._outline = outline
             return False
         self.adopt(None)  # free the old ones first
-        vectors = self.allocate(shards)
-        vectors.fill_missing()
-        self.adopt(vectors, trainable)
+        self.adopt(self.allocate(shards, methods, layout), wanted)
         return True
 
     def usable_vectors(self, layout: Layout, despite_growth: bool = False) -> Vectors | None:
-        """None if parameters were added or replaced. A freeze may be over by the next step."""
+        """Return None if parameters were added or replaced."""
         if self.vectors is None:
             return None
-        ours = {id(shard.parameter) for shard in self.vectors.shards}
-        shards, now = layout.expose_shards(also=ours), _trainable(layout)
-        before = self.trainable or now
-        if despite_growth:
-            shards = [shard for shard in shards if id(shard.parameter) in ours]
-        elif len(before) != len(now) or ("0", "1") in zip(before, now, strict=True):
+        wanted = self.wanted(layout)
+        covered = self.covered or wanted
+        if _grows(covered, wanted) and not despite_growth:
             return None
+        shards = layout.expose_shards(covered.ljust(len(wanted), "0"))
         try:
-            return self.vectors if self._follow_devices(shards) else None
+            return self.vectors if self._follow_devices(shards, layout) else None
         except NoRoomForHistory:
             return self.vectors  # they can be shown and saved from where they are
 
+    def wanted(self, layout: Layout) -> str:
+        """Return the digits of the parameters that the next step's vectors will cover."""
+        return self._pasts_with(layout.trainable()).translate(IS_COVERED)
+
+    def frozen(self, layout: Layout) -> list[Tensor]:
+        """Return those frozen for the first time. If all are, the user is only evaluating."""
+        pairs = zip(parameters_of(layout.global_optimizer), self.wanted(layout), strict=True)
+        return [p for p, digit in pairs if digit == "0"] if "1" in layout.trainable() else []
+
+    def _pasts_with(self, trainable: str) -> str:
+        pairs = zip(self.pasts.ljust(len(trainable), "0"), trainable, strict=False)
+        return "".join(NEXT_PAST[past][now == "1"] for past, now in pairs)
+
+    @torch.inference_mode(False)  # or the steps that follow could not update the tensors
     @torch.no_grad()
-    def _follow_devices(self, shards: Sequence[Shard]) -> bool:
-        """Whether the vectors cover these shards, if need be after moving to their devices."""
+    def _fill(self, vectors: Vectors, methods: Iterable[Method], layout: Layout) -> None:
+        vectors.allocate(averaging.NEEDS if self._slots.has_average else {})
+        for method in (m for m in methods if m.name not in vectors.workspaces):
+            vectors.allocate(method.needs)
+            vectors.workspaces[method.name] = method.make_workspace(vectors, layout.local_optimizer)
+
+    @torch.no_grad()
+    def _follow_devices(self, shards: Sequence[Shard], layout: Layout) -> bool:
+        """Return whether the vectors cover these shards, if need be after moving them."""
         old = self.vectors
         if old is None or old.covers(shards):
             return old is not None
@@ -149,20 +165,35 @@ class Memory:
         ]
         if len(shards) != len(old.shards) or not old.covers(unmoved):
             return False
-        new = self.allocate(shards)
-        for targets, sources in (
-            (new.slots(), old.slots()),
-            (new.extras.slots(), old.extras.slots()),
-        ):
-            for key, views in targets.items():
-                for name in views.keys() - sources.get(key, {}).keys():
-                    del views[name]
-                for name, view in views.items():
-                    local_tensor(view).copy_(local_tensor(sources[key][name]))
-        self.adopt(new, self.trainable)
-        self._method.resume(new)
+        methods = [method for method in self._slots.methods if method.name in old.workspaces]
+        new, sources = self.allocate(shards, methods, layout), old.containers()
+        for key, containers in new.containers().items():
+            for name, container in containers.items():
+                container.unpack(local_tensor(sources[key][name].pack()))
+        self.adopt(new, self.covered)
+        for method in methods:
+            method.resume(new)
         return True
 
 
-def _trainable(layout: Layout) -> str:
-    return "".join("01"[p.requires_grad] for p in parameters_of(layout.global_optimizer))
+def _grows(covered: str, wanted: str) -> bool:
+    return len(covered) != len(wanted) or ("0", "1") in zip(covered, wanted, strict=True)
+
+
+def _is_out_of_memory(error: RuntimeError | MemoryError) -> bool:
+    """The CPU's and MPS's allocators raise a bare RuntimeError."""
+    named = any(w in str(error).lower() for w in ("out of memory", "allocate memory", "bad_alloc"))
+    return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _check_dtype(options: Options, weights: Iterable[Tensor]) -> None:
+    homes = {options.history_device or weight.device for weight in weights}
+    for device in filter(None, {*homes, options.compute_device}):
+        try:
+            torch.empty(0, dtype=options.history_dtype, device=device)
+        except TypeError as error:  # Apple's GPUs have no float64
+            allowed = (
+                f"None on {device}, which has no float64, unless history_device and "
+                "compute_device are 'cpu'"
+            )
+            raise Unsuitable(options.complaint("history_dtype", allowed)) from error

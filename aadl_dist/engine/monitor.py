@@ -6,7 +6,7 @@ from what the steps do. Nothing is read from a device until a verdict is asked f
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import zip_longest
 
 import torch
@@ -20,6 +20,9 @@ TENSORS, ENTRIES = 16, 8  # that are sampled, at most
 SURPRISE, MEMORY = 2.0, 0.9
 # More in-place writes than a load or a clamp would make, over this share of the path, are training.
 MANY_WRITES, SEVERAL_STEPS = 3, 0.3
+# The loop drives the weights if this share of recent steps is followed by a write that does more
+# than take the step back, by the second share of a step.
+DRIVING, EXCESS = 0.25, 0.05
 BACKLOG = 2100  # samples that may wait for a verdict, which outlasts the longest default stride
 
 
@@ -27,6 +30,12 @@ BACKLOG = 2100  # samples that may wait for a verdict, which outlasts the longes
 class Findings:
     path: float = 0.0  # the length of recent steps and writes
     replaced: bool = False
+    driven: float = 0.0  # the share of recent steps that such a write followed
+
+    @property
+    def loop_drives(self) -> bool:
+        """Whether the loop moves the weights too, as another optimizer of the same ones does."""
+        return self.driven > DRIVING
 
 
 class Monitor:
@@ -64,11 +73,11 @@ class Monitor:
         if len(self._samples) > BACKLOG:
             self._findings, self._samples = self._judge(self._samples), self._samples[-1:]
 
-    def take_verdict(self) -> bool:
-        """Within a step: whether the weights were replaced since the last verdict."""
+    def take_verdict(self) -> Findings:
+        """Within a step. `replaced` tells of the time since the last verdict."""
         findings = self._judge(self._samples)
-        self._findings, self._samples = Findings(findings.path), self._samples[-1:] * 2
-        return findings.replaced
+        self._findings, self._samples = replace(findings, replaced=False), self._samples[-1:] * 2
+        return findings
 
     def findings(self, up_to_now: bool = True) -> Findings:
         """Between steps, and otherwise up to the last one's end. It changes nothing."""
@@ -86,17 +95,24 @@ class Monitor:
         return bool(now.dist(self._samples[-1].to(now)) > SEVERAL_STEPS * self.findings(False).path)
 
     def _judge(self, samples: list[Tensor]) -> Findings:
-        path, replaced = self._findings.path, self._findings.replaced
-        lengths = []
-        if len(samples) > 1:
-            stacked = torch.stack([sample.to(samples[-1]) for sample in samples])
-            lengths = torch.linalg.vector_norm(stacked.diff(dim=0), dim=1).tolist()
-        for write, step in zip_longest(lengths[::2], lengths[1::2]):
+        path, replaced, driven = astuple(self._findings)
+        if len(samples) < 2:
+            return self._findings
+        moves = torch.stack([sample.to(samples[-1]) for sample in samples]).diff(dim=0)
+        # A clamp leaves each entry between its places before and after the step.
+        back, writes = -moves[1:-1:2], moves[2::2]
+        beyond = writes - writes.clamp(back.clamp(max=0), back.clamp(min=0))
+        norms = torch.linalg.vector_norm(torch.cat([moves, beyond]), dim=1).tolist()
+        lengths, excesses = norms[: len(moves)], [0.0, *norms[len(moves) :]]
+        for write, excess, step in zip_longest(lengths[::2], excesses, lengths[1::2]):
             is_repair = math.isnan(write) and step is not None and math.isfinite(step)
             replaced |= write > SURPRISE * path or is_repair
-            path = path + write if step is None else MEMORY * (path + write) + step
+            driven += (1 - MEMORY) * (excess > EXCESS * (1 - MEMORY) * path)
+            path += write
+            if step is not None:
+                path, driven = MEMORY * path + step, MEMORY * driven
             path = path if math.isfinite(path) else 0.0
-        return Findings(path, replaced)
+        return Findings(path, replaced, driven)
 
     def _version(self) -> int:
         return self._parameters[0]._version if self._parameters else 0

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.engine.buffers import buffers_of, write_buffers
 from aadl_dist.engine.swapping import Raw
+from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.checksums import element_checksums
 from aadl_dist.storage.shards import real_view
 from aadl_dist.storage.vectors import Vectors
@@ -54,7 +55,7 @@ class Resumption:
                 if self.lacks_shown:
                     slot, blend = slots[id(parameter)][shown], self.raw.blend
                     slot.copy_(real_view(parameter))
-                    slot.lerp_(self.raw.weights[id(parameter)].to(slot), blend / (blend - 1))
+                    slot.lerp_(self.raw.weights[id(parameter)].to(slot), blend / (blend - 1 or 1))
                 real_view(parameter).copy_(self.raw.weights[id(parameter)])
         # Raw weights that equal the averaged ones match again after the first training forward.
         if changes or not self._statistics_are_back:
@@ -83,8 +84,9 @@ class Resumption:
 
 
 def _all_equal(layout: Layout, saved: dict[int, Tensor], of: Callable[[Tensor], Tensor]) -> bool:
-    shards = [s for s in layout.expose_shards(also=saved) if id(s.parameter) in saved]
-    pairs = ((real_view(shard.parameter), saved[id(shard.parameter)]) for shard in shards)
+    layout.reshard()
+    parameters = (p for p in parameters_of(layout.local_optimizer) if id(p) in saved)
+    pairs = ((real_view(parameter), saved[id(parameter)]) for parameter in parameters)
     return all(
         not weight.is_meta and torch.equal(of(weight).to(expected), expected)
         for weight, expected in pairs

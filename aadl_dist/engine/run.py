@@ -3,29 +3,37 @@
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import torch
 
-from aadl_dist.distributed.collectives import Array
+from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
 from aadl_dist.distributed.replicas import Relations, Replicas
 from aadl_dist.distributed.topology import Greeting, Topology
 from aadl_dist.engine.averaging import Average
-from aadl_dist.engine.memory import Memory
-from aadl_dist.engine.method import Method
+from aadl_dist.engine.memory import HistoryTooLarge, Memory
 from aadl_dist.engine.monitor import Findings, Monitor
 from aadl_dist.engine.resuming import Resumption
 from aadl_dist.engine.swapping import Raw, swapped_in
 from aadl_dist.engine.tally import Tally
-from aadl_dist.optimizers import named_momenta, parameters_of
-from aadl_dist.schema import conform
+from aadl_dist.engine.trial import Safeguard
+from aadl_dist.methods.interface import Method, Path, Schedule, Slots
+from aadl_dist.optimizers import learning_rate_of, memory_of, named_momenta, parameters_of
+from aadl_dist.options import Options
 from aadl_dist.storage.shards import real_view
 from aadl_dist.storage.vectors import Vectors
 
+SHORTEST_STRIDE = 10
+
+NO_ROOM_WARNING = (
+    "aadl_dist: the run has become {path}, but a rank has no memory for the method that suits it, "
+    "so all ranks go on without that method. history_device='cpu' or "
+    "history_dtype=torch.bfloat16 may make it fit."
+)
 FOREIGN_HISTORY_WARNING = (
     "aadl_dist: the history restarts, because the checkpoint's does not belong to the current "
     "weights. The optimizer's own state was loaded."
@@ -66,16 +74,21 @@ class Counters:
     tally: Tally = field(default_factory=Tally)
     replicas: Relations | None = None
     monitor: Findings = field(default_factory=Findings)
-    schedule: dict = field(default_factory=dict)
+    schedule: Schedule = field(default_factory=Schedule)
+    pasts: str = ""  # see `Memory`
+    dropped: list[str] = field(default_factory=list)  # methods that the ranks have given up
 
 
 class Run:
-    def __init__(self, layout: Layout, method: Method) -> None:
-        self.layout, self.method, self.options = layout, method, method.options
-        self.replicas = Replicas(layout, self.options)
-        self.memory = Memory(method, layout)
-        self.average = Average(self.options.model)
-        self.clock, self.tally = Clock(), Tally()
+    def __init__(self, layout: Layout, slots: Slots, options: Options) -> None:
+        self.layout, self.slots, self.options = layout, slots, options
+        self.replicas = Replicas(layout, options)
+        self.memory = Memory(slots, options, layout)
+        self.average = Average(options.model)
+        self.safeguard = Safeguard(options.safeguard, slots.tries_closure)
+        self.clock, self.schedule, self.tally = Clock(), Schedule(), Tally()
+        self.dropped: list[str] = []
+        self.has_drifted = False
         self.monitor = Monitor(parameters_of(layout.local_optimizer))
         self.phase = Phase.STARTING
         self.resumption: Resumption | None = None
@@ -84,8 +97,29 @@ class Run:
         self._warned: set[str] = set()
 
     @property
-    def has_history(self) -> bool:
-        return self.average.count > 0 or self.method.state != self.method.State()
+    def stride(self) -> int:
+        """Steps between stored iterates. Fewer than momentum lasts would make noise look smooth."""
+        if not self.slots.has_average:
+            return 1
+        return self.options.store_each_nth or max(
+            SHORTEST_STRIDE, memory_of(self.schedule.momentum)
+        )
+
+    @property
+    def acting(self) -> list[Method]:
+        """The methods that take part in the next step, and so have their memory."""
+        slots, path, idle = self.slots, self.schedule.path, None
+        if slots.switch and path == "smooth":
+            idle = slots.preconditioner
+        # A short stride stores iterates before the path is known, and a smooth run needs them.
+        elif slots.switch and (path == "noisy" or self.stride >= SHORTEST_STRIDE):
+            idle = slots.extrapolation
+        return [m for m in slots.methods if m is not idle and m.name not in self.dropped]
+
+    @property
+    def preconditions(self) -> bool:
+        has_begun = not self.slots.switch or self.schedule.path == "noisy"
+        return has_begun and self.slots.preconditioner in self.acting
 
     @property
     def is_in_block(self) -> bool:
@@ -110,20 +144,26 @@ class Run:
                 self._rewind()
                 topology.unequal_steps = False
             self.restart()
+            self.renew_factors()
         self._lost_count = False
         if self.replicas.start(self.warn_once) or self.phase is Phase.CAPTURED:
             self.restart()
         if self.finish_resuming():
             self.warn_once(LATE_MODEL_WARNING)
-        self.memory.start(self.layout)
+        if is_first_step:
+            self.schedule.momentum = topology.momentum
+            self.note_learning_rate()
+        if self.memory.vectors is None:
+            self.memory.follow_parameters(self.layout, self.acting, may_drop=True)
+        self._provide()
         self.monitor.watch(parameters_of(self.layout.local_optimizer))
         self.phase = Phase.RUNNING
         return True
 
-    def open_vectors(self, step: int) -> Vectors:
+    def open_vectors(self, step: int, may_drop: bool = False) -> Vectors:
         """For a step that is going to write them."""
         self.memory.expire_exports()
-        if self.memory.follow_parameters(self.layout):
+        if self.memory.follow_parameters(self.layout, self.acting, may_drop):
             self.restart()
             self.replicas.topology.learn_shardings()
             self.monitor.watch(parameters_of(self.layout.local_optimizer))
@@ -131,15 +171,39 @@ class Run:
         assert self.memory.vectors is not None
         return self.memory.vectors
 
-    def follow_relations(self, identities: Array, drift_tokens: Array | None) -> bool:
-        """At a sync. Whether ranks have become replicas, or have begun to train apart."""
-        replicas, vectors = self.replicas, self.memory.vectors
-        if replicas.merge(identities):
-            self.shake_hands()
-            replicas.start(self.warn_once)
-            return True
-        assert vectors is not None
-        return drift_tokens is not None and replicas.drift(drift_tokens, vectors, self.warn_once)
+    def change_path(self, path: Path, ranks: Exchange) -> None:
+        """On all ranks at once. If any lacks the memory, all go on without the new method."""
+        earlier, self.schedule.path = self.acting, path
+        newcomers = [method for method in self.acting if method not in earlier]
+        for method in newcomers:
+            method.state = method.State()
+        has_room = False
+        with suppress(HistoryTooLarge):
+            self._provide()
+            has_room = True
+        if newcomers and not ranks.all_gather([has_room]).all():
+            self.drop(*newcomers)
+            self.warn_once(NO_ROOM_WARNING.format(path=path))
+
+    def drop(self, *methods: Method | None) -> None:
+        """On all ranks at once, and for good."""
+        self.dropped += [method.name for method in methods if method]
+        self._provide()
+
+    def renew_factors(self) -> None:
+        """Start the preconditioner again. Replicas must do so together, or they would part."""
+        if (preconditioner := self.slots.preconditioner) is not None:
+            preconditioner.state = preconditioner.State()
+            self._provide([method for method in self.acting if method is not preconditioner])
+            self._provide()
+
+    def note_learning_rate(self) -> None:
+        peak = max(self.schedule.peak_learning_rate, learning_rate_of(self.layout.groups))
+        self.schedule.peak_learning_rate = peak
+
+    def learning_rate_share(self) -> float:
+        peak = self.schedule.peak_learning_rate
+        return min(learning_rate_of(self.layout.groups) / peak, 1.0) if peak else 1.0
 
     def note_capture(self) -> None:
         self.phase = Phase.CAPTURED
@@ -154,16 +218,22 @@ class Run:
             self.replicas.load(relations)
             self._start_again()
 
-    def restart(self, keeps_average: bool = False, is_shared: bool = True) -> None:
-        """Forget the iterates and what was learnt from them, but not the schedule.
-
-        A replica that trains apart may do so between syncs, and keeps what it shares with others.
-        """
-        self.resumption, self.method.state = None, self.method.State()
+    def restart(self, keeps_average: bool = False) -> None:
+        """Forget the extrapolation's iterates. The schedule and the preconditioner stay."""
+        if (extrapolation := self.slots.extrapolation) is not None:
+            extrapolation.state = extrapolation.State()
+        self.resumption, self.tally.regime = None, "starting"
         self.clock.epoch = 2 * self.clock.steps + 1
-        self.tally.read().regime, self.tally.loss, self.tally.gradient_norm = "starting", None, None
-        if is_shared and not keeps_average:
+        if not keeps_average:
             self.average.restart()
+
+    def lose_history(self, is_damaged: bool = False) -> None:
+        """Go on from the counters alone. Other ranks learn of damage at the handshake."""
+        self.restart()
+        self.memory.adopt(None)
+        self._lost_count = is_damaged
+        for method in self.slots.methods:
+            method.state = method.State()
 
     def reset(self) -> None:
         """Across ranks the schedule stays, so that one of them may do this alone."""
@@ -176,7 +246,7 @@ class Run:
 
     def finish(self) -> None:
         """A trial point must not stay in the weights."""
-        if not self.method.leaves_trials or not self.clock.steps:
+        if self.slots.has_average or not self.clock.steps:
             return
         with self.averaged_weights():
             raw = {} if self.raw is None else self.raw.weights
@@ -186,17 +256,21 @@ class Run:
 
     def save(self) -> Counters:
         findings = self.monitor.findings(up_to_now=not self.is_in_block)
-        schedule = vars(self.method.schedule)
-        return Counters(self.clock, self.tally.read(), self.replicas.save(), findings, schedule)
+        schedule, replicas = self.schedule, self.replicas.save()
+        if not self.slots.switch:  # for an "auto" that loads it
+            schedule = replace(schedule, path="smooth" if self.slots.extrapolation else "noisy")
+        return Counters(
+            self.clock, self.tally, replicas, findings, schedule, self.memory.pasts, self.dropped
+        )
 
     def load(self, saved: Counters, is_lost: bool = False) -> None:
         """If one rank's counters are lost, the others give theirs up at the handshake."""
-        self.restart()
-        schedule = conform(type(self.method.schedule), saved.schedule)
-        if getattr(schedule, "stored_at", 0) > saved.clock.steps:
-            raise ValueError(f"the schedule {schedule} cannot be")
-        self.method.schedule = schedule
-        self.clock, self.tally, self._lost_count = saved.clock, saved.tally, is_lost
+        if saved.schedule.stored_at > saved.clock.steps or saved.pasts.strip("0123"):
+            raise ValueError(f"the counters {saved} cannot be")
+        self._rewind()
+        self.clock, self.schedule, self.tally = saved.clock, saved.schedule, saved.tally
+        self.memory.pasts, self.dropped, self._lost_count = saved.pasts, saved.dropped, is_lost
+        self.has_drifted = False
         self.replicas.load(saved.replicas)
         self.monitor = Monitor((), saved.monitor)
         self._start_again()
@@ -217,7 +291,7 @@ class Run:
         if resumption is None or resumption.raw is None or vectors is None:
             return False
         self.layout.reshard()
-        shown, model = self.method.shown, self.options.model
+        shown, model = self.slots.shown, self.options.model
         changed = resumption.put_raw_back(vectors, shown, self.layout, model)
         self._publish("load")
         return changed
@@ -234,7 +308,7 @@ class Run:
             self.restart()
             warnings.warn(FOREIGN_HISTORY_WARNING, RuntimeWarning, stacklevel=2)
         elif resumption.lacks_shown:
-            self.average.restart() if self.method.shown == "average" else self.restart()
+            self.average.restart() if self.slots.has_average else self.restart()
         self.memory.vectors.fill_missing(resumption.checksums)
         return changed
 
@@ -251,14 +325,11 @@ class Run:
         with self.during(Phase.AVERAGED), ExitStack() as restore:
             restore.callback(self._publish, "averaged_weights")
             if vectors is not None:
-                # Replicas that train apart show one model: that of the points where they met.
                 restore.callback(self.monitor.excuse_writes)
-                strides = (
-                    0 if self.replicas.are_apart else self.method.newest_share(self.clock.steps)
-                )
-                blend = self.average.weight(strides)
+                blend = self._share_of_newest_steps()
                 statistics = self.average.blended_statistics(blend)
-                swap = swapped_in(vectors, self.method.shown, blend, statistics, self.layout, model)
+                frozen = self.memory.frozen(self.layout)
+                swap = swapped_in(vectors, self.slots.shown, blend, frozen, statistics, model)
                 self.raw = restore.enter_context(swap)
                 restore.callback(setattr, self, "raw", None)
             torch.no_grad()(self.layout.publish)()
@@ -279,8 +350,21 @@ class Run:
             self._warned.add(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    def _share_of_newest_steps(self) -> float:
+        """The replicas of local SGD show one model: that of the points at which they met."""
+        if not self.slots.has_average or self.replicas.are_apart:
+            return 0.0
+        strides = (self.clock.steps - self.schedule.stored_at) / self.stride
+        return self.average.weight(self.learning_rate_share(), min(strides, 1))
+
     def _rewind(self) -> None:
-        self.clock, self.method.schedule = Clock(), type(self.method.schedule)()
+        self.clock, self.schedule, self.dropped = Clock(), Schedule(), []
+        self.lose_history()
+
+    def _provide(self, methods: list[Method] | None = None) -> None:
+        if self.memory.vectors is not None:
+            chosen = self.acting if methods is None else methods
+            self.memory.provide(self.memory.vectors, chosen, self.layout)
 
     def _start_again(self) -> None:
         if not self.is_in_block:
@@ -299,7 +383,7 @@ class Run:
         if is_bypassed or self.phase is Phase.CAPTURED or self.monitor.is_trained_without_us():
             self.warn_once(BYPASSED_WARNING)
             return None
-        exists = self.average.count if self.method.shown == "average" else self.has_history
+        exists = self.average.count or any(method.holds_trial for method in self.acting)
         if was_replaced or not exists:
             return None
         return self.memory.usable_vectors(self.layout, despite_growth=True)

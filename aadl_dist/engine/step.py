@@ -1,4 +1,4 @@
-"""One call of `optimizer.step`: the engine's part of it, and all that a type may ask of it."""
+"""One call of `optimizer.step`: the order in which the slots act, and the context that they see."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,18 +11,24 @@ from numpy.typing import ArrayLike
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
+from aadl_dist.engine.drift import follow_relations
+from aadl_dist.engine.local_sgd import average_replicas
 from aadl_dist.engine.run import Phase, Run
+from aadl_dist.engine.trial import Trial
 from aadl_dist.objective import minimised_loss
-from aadl_dist.optimizers import has_zero_rate, is_dummy_step, parameters_of
+from aadl_dist.optimizers import has_zero_rate, is_dummy_step, named_momenta, parameters_of
 from aadl_dist.storage.shards import Shard
 from aadl_dist.storage.vectors import Bucket, Vectors
 from aadl_dist.workarounds import is_profiling
 
 Closure = Callable[[], Any] | None
+STEPS_PER_DRIFT_CHECK = 10  # for a type that syncs at every step
+# The columns that the engine adds to a sync.
+EPOCH, REPLACED, DRIVEN, DRIFT_TOKEN, IDENTITY, MOMENTUM, HAS_TRIAL, NUMBERS = range(8)
 
 
 def begin_step(run: Run, closure: Closure) -> "Step | None":
-    """None for a step that does not count."""
+    """Return None for a step that does not count."""
     is_idle = all(map(has_zero_rate, run.layout.groups))
     if is_idle and (run.is_in_block or run.replicas.are_absent):
         return None
@@ -33,12 +39,239 @@ def begin_step(run: Run, closure: Closure) -> "Step | None":
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         run.note_capture()
         return None
+    run.safeguard.require(closure)
+    run.memory.note_frozen(run.layout)
     if (run.phase is not Phase.RUNNING or run.replicas.are_outdated) and not run.start(is_idle):
         return None
-    # Where ranks have rates of their own, the others may be counting this step.
+    # Where ranks have learning rates of their own, the others may be counting this step.
     if is_idle and run.clock.steps and not run.replicas.have_own_rates:
         return None
-    return Step(run, closure)
+    step = Step(run, closure)
+    step.before_closure()
+    return step
+
+
+class Step:
+    """It is the `Context` of `methods/interface.py`, which explains its public names."""
+
+    def __init__(self, run: Run, closure: Closure) -> None:
+        self._run, self._methods, self.closure = run, run.acting, closure
+        self.optimizer, self.groups = run.layout.local_optimizer, run.layout.groups
+        self.warn_once, self.count = run.warn_once, run.tally.count
+        self.number, self.schedule, self.stride = run.clock.steps + 1, run.schedule, run.stride
+        self.stores = self.number - self.schedule.stored_at >= self.stride
+        period, attempts = run.options.frequency or 1, self.schedule.attempts + 1
+        self._is_due = self.stores and self.number // period > self.schedule.stored_at // period
+        self.is_sync = self._is_due and attempts % run.options.sync_frequency == 0
+        self.is_attempt = self.is_sync or (self._is_due and run.replicas.is_local_sgd)
+        self.returned: Any = None
+        self.loop_drives = False
+        self._group: int | None = None
+        self._identity: int | None = None
+        self._has_gradients = self._is_void = self._is_over = False
+        self._has_synced = self._all_have_a_trial = self._has_given_up = False
+
+    # The moments of a step, in order.
+
+    def before_closure(self) -> None:
+        self._run.monitor.sample_before_step()
+        self._each("before_closure")
+
+    def before(self, loss: Any, group: int | None = None) -> None:
+        """The gradients of this group, or of all, are ready."""
+        self.returned, self._group, self._has_gradients = loss, group, True
+        if self.stores and not self.overflowed() and self._identity is None:
+            # Ranks that have become replicas are equal until their optimizers step.
+            self._identity = self._run.replicas.identity()
+        if not self._is_void:
+            self._each("on_gradients")
+
+    def after(self) -> None:
+        """The optimizer has stepped."""
+        run = self._run
+        if not self._has_gradients:  # the optimizer never called its closure
+            self.before(None)
+        if not self._is_void:
+            run.clock.steps = self.number
+            run.tally.steps += 1
+            self._each("after_step")
+            if self.stores:
+                self._guarded(self._store_iterate)
+        self.clean_up()
+        if run.slots.switch and not self._is_void:
+            self._guarded(self._choose_method)
+
+    def clean_up(self) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self._each("clean_up")
+            self._run.monitor.sample_after_step()
+
+    def _store_iterate(self) -> None:
+        run, schedule, vectors = self._run, self.schedule, self.vectors
+        schedule.stored, schedule.stored_at = schedule.stored + 1, self.number
+        schedule.attempts += self._is_due
+        is_local = run.replicas.are_apart
+        if self.is_sync and is_local:
+            with self.phase("local SGD"):
+                warn = self.warn_once if run.options.local_sgd else None
+                average_replicas(vectors, run.layout, run.replicas.topology, warn)
+                self.publish()
+        for method in self._methods:
+            method.at_iterate(self)
+        if self.is_sync and not self._has_synced:
+            self._check_weights()
+        # The replicas of local SGD have one average: of the points at which they met.
+        if run.slots.has_average and not self._has_given_up and (self.is_sync or not is_local):
+            with self.phase("average"):
+                run.note_learning_rate()
+                weight = run.average.weight(self.learning_rate_share)
+                run.average.update(vectors, weight, self.sync_ranks.mean if is_local else None)
+
+    def _check_weights(self) -> None:
+        """The sync of a step in which no method made one."""
+        if (rows := self.sync([self.vectors.weights_are_finite()])) is None:
+            return
+        if not rows.all():
+            self.give_up()
+        elif self._run.tally.last_jump_step != self._run.tally.steps:
+            is_noisy = self._run.slots.switch and self.schedule.path == "noisy"
+            self.count(*(("noisy", "noisy") if is_noisy else ("nothing", "off")))
+
+    def _choose_method(self) -> None:
+        assert self._run.slots.switch is not None
+        if (path := self._run.slots.switch.judge(self)) != self.schedule.path:
+            self._run.change_path(path, self.sync_ranks)
+
+    def _each(self, moment: str) -> None:
+        self._guarded(lambda: [getattr(method, moment)(self) for method in self._methods])
+
+    def _guarded(self, action: Callable[[], object]) -> None:
+        had_gradients = torch.is_grad_enabled()
+        try:
+            torch.set_grad_enabled(False)  # as `no_grad` does, in a third of its time
+            action()
+        except BaseException:
+            self._run.restart(keeps_average=True)  # it may be between two consistent states
+            raise
+        finally:
+            torch.set_grad_enabled(had_gradients)
+
+    # The context.
+
+    @cached_property
+    def vectors(self) -> Vectors:
+        return self._run.open_vectors(self.number, may_drop=self.stores)
+
+    @property
+    def buckets(self) -> Sequence[Bucket]:
+        return [bucket for bucket in self.vectors.filled if self._group in (None, bucket.group)]
+
+    @property
+    def is_last_group(self) -> bool:
+        return self._group in (None, len(self.groups) - 1)
+
+    @property
+    def ranks(self) -> Exchange:
+        return self._run.replicas.exchange(at_sync=False)
+
+    @property
+    def sync_ranks(self) -> Exchange:
+        return self._run.replicas.exchange(self.is_sync)
+
+    @property
+    def loss(self) -> float | None:
+        if self.returned is not None and "_loss" not in vars(self):
+            self._loss = minimised_loss(self.returned, self.groups)
+        return vars(self).get("_loss")
+
+    @property
+    def learning_rate_share(self) -> float:
+        return self._run.learning_rate_share()
+
+    def sync(self, numbers: ArrayLike) -> Array | None:
+        run, ranks, vectors, self._has_synced = self._run, self.sync_ranks, self.vectors, True
+        is_strided = run.slots.has_average
+        checks_drift = not ranks.alone and (is_strided or self.number % STEPS_PER_DRIFT_CHECK == 0)
+        momenta = named_momenta(run.layout.global_optimizer) if is_strided else []
+        findings = run.monitor.take_verdict()
+        status = [
+            run.clock.epoch,
+            findings.replaced,
+            findings.loop_drives,
+            run.replicas.drift_token(vectors) if checks_drift else 0,
+            self._identity or 0,
+            max([self.schedule.momentum, *momenta]),
+            run.safeguard.choose(self.closure) is not None,
+        ]
+        with self.phase("sync"):
+            rows = ranks.all_gather(np.concatenate([status, np.asarray(numbers, float)]))
+        self.loop_drives = bool(rows[:, DRIVEN].any())
+        self._all_have_a_trial = bool(rows[:, HAS_TRIAL].all())
+        if self.is_sync:
+            self.schedule.momentum = float(rows[:, MOMENTUM].max())
+        # A higher momentum may have lengthened the stride.
+        restarts = rows[:, REPLACED].any() or run.stride != self.stride
+        if not ranks.alone:
+            tokens = rows[:, DRIFT_TOKEN] if checks_drift else None
+            restarts |= follow_relations(run, vectors, rows[:, IDENTITY], tokens)
+            restarts |= np.ptp(rows[:, EPOCH]) > 0
+            run.tally.syncs += 1
+        if not restarts:
+            return rows[:, NUMBERS:]
+        run.restart(keeps_average=not self.is_sync)
+        run.clock.epoch -= 1  # so that it differs from that of a lone restart after this step
+        self.count("short_history", "starting")
+        return None
+
+    def try_move(self, move: Callable[[], None], undo: Callable[[], None]) -> str | None:
+        run, failure = self._run, None
+        loss = run.safeguard.choose(self.closure)
+
+        def jump() -> None:
+            with self.phase("jump"):
+                move()
+
+        if loss is None or not self._all_have_a_trial:
+            jump()
+            self.publish()
+        else:
+            collectives, model = self.sync_ranks.collectives, run.options.model
+            with run.during(Phase.TRIAL):
+                failure = Trial(run.safeguard, loss, run.layout, collectives, model).judge(
+                    jump, undo
+                )
+        if failure is None:
+            self.schedule.moved_at = self.number
+        return failure
+
+    def publish(self) -> None:
+        layout = self._run.layout
+        layout.publish_from_step() if self._has_gradients else layout.publish()
+
+    def overflowed(self) -> bool:
+        self._is_void = bool(getattr(self.optimizer, "found_inf", False))
+        return self._is_void
+
+    def held_still(self, by_gradient: bool = True) -> Callable[[Shard], bool]:
+        zero_rate = cache(lambda index: has_zero_rate(self.groups[index], read_device=True))
+        # An optimizer that clears or never uses gradients says nothing by their absence.
+        parameters = parameters_of(self._run.layout.global_optimizer)
+        by_gradient &= any(p.grad is not None for p in parameters)
+        return lambda shard: zero_rate(shard.group) or (by_gradient and not shard.has_gradient)
+
+    def restart_average(self) -> None:
+        if (self.is_sync and self._has_synced) or not self._run.replicas.are_apart:
+            self._run.average.restart()
+
+    def give_up(self) -> None:
+        self._has_given_up = True
+        self._run.restart(keeps_average=not self.is_sync)
+        self.count("non_finite", "diverged")
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        casting = list(filter(torch.is_autocast_enabled, self.vectors.device_types))
+        return _range(name, casting) if casting or is_profiling() else nullcontext()
 
 
 @contextmanager
@@ -47,139 +280,3 @@ def _range(name: str, casting: list[str]) -> Iterator[None]:
         for device in casting:
             blocks.enter_context(torch.autocast(device, enabled=False))
         yield
-
-
-class Step:
-    def __init__(self, run: Run, closure: Closure) -> None:
-        self.run, self.closure = run, closure
-        self.number = run.clock.steps + 1
-        self.optimizer = run.layout.local_optimizer  # to be read only
-        self.groups = run.layout.groups  # all parameter groups, by `bucket.group`
-        self.warn_once = run.warn_once
-        self._returned: Any = None
-        self._group: int | None = None
-        self._has_begun = self._is_void = False
-        self._identity: int | None = None
-
-    def before(self, loss: Any, group: int | None = None) -> None:
-        """The gradients of this group, or of all, are ready."""
-        self._returned, self._group = loss, group
-        if not self._has_begun:
-            self._has_begun = True
-            self.run.monitor.sample_before_step()
-        self._call(self.run.method.before)
-
-    def after(self) -> None:
-        if not self._has_begun:  # the optimizer never called its closure
-            self.before(None)
-        if not self._is_void:
-            self.run.clock.steps = self.number
-            self.run.tally.steps += 1
-            self._call(self.run.method.after)
-        self.run.monitor.sample_after_step()
-
-    def _call(self, action: Callable[["Step"], None]) -> None:
-        had_gradients = torch.is_grad_enabled()
-        try:
-            torch.set_grad_enabled(False)  # as `no_grad` does, in a third of its time
-            if "vectors" in vars(self):
-                self.vectors.stage(True)
-            action(self)
-        except BaseException:
-            self.run.restart(keeps_average=True)  # it may be between two consistent states
-            raise
-        finally:
-            torch.set_grad_enabled(had_gradients)
-            if "vectors" in vars(self):
-                self.vectors.stage(False)
-
-    @cached_property
-    def vectors(self) -> Vectors:
-        """The history restarts here if the parameters have changed, so ask before using `state`."""
-        vectors = self.run.open_vectors(self.number)
-        vectors.stage(True)
-        return vectors
-
-    @property
-    def buckets(self) -> Sequence[Bucket]:
-        """Those that the optimizer is about to step."""
-        return [bucket for bucket in self.vectors.filled if self._group in (None, bucket.group)]
-
-    @property
-    def is_last_group(self) -> bool:
-        return self._group in (None, len(self.groups) - 1)
-
-    @cached_property
-    def ranks(self) -> Exchange:
-        """The ranks that take this step together: under local SGD, only this one."""
-        return self.run.replicas.exchange(at_sync=False)
-
-    @cached_property
-    def loss(self) -> float | None:
-        """This rank's, if there is a closure. It may have to be read from a device."""
-        return minimised_loss(self._returned, self.groups)
-
-    def void_if_overflowed(self) -> bool:
-        """GradScaler steps a fused optimizer even on overflow. Such a step then has no `after`.
-
-        Reading the flag stalls a GPU, so ask only in a step that reads from it anyway.
-        """
-        self._is_void = bool(getattr(self.optimizer, "found_inf", False))
-        return self._is_void
-
-    def held_still(self, by_gradient: bool = True) -> Callable[[Shard], bool]:
-        """People also freeze a parameter with a rate of 0, or by giving it no gradient."""
-        zero_rate = cache(lambda index: has_zero_rate(self.groups[index], read_device=True))
-        # An optimizer that clears or never uses gradients says nothing by their absence.
-        parameters = parameters_of(self.run.layout.global_optimizer)
-        by_gradient &= any(p.grad is not None for p in parameters)
-        return lambda shard: zero_rate(shard.group) or (by_gradient and not shard.has_gradient)
-
-    def phase(self, name: str) -> AbstractContextManager[object]:
-        """A named range for `torch.profiler`, outside any autocast."""
-        casting = list(filter(torch.is_autocast_enabled, self.vectors.device_types))
-        return _range(name, casting) if casting or is_profiling() else nullcontext()
-
-    def note_identity(self) -> None:
-        """In `before`, ahead of a `sync`: new replicas are equal until their optimizers step."""
-        if self._identity is None:
-            self._identity = self.run.replicas.identity()
-
-    def sync(
-        self, ranks: Exchange, numbers: ArrayLike, checks_drift: bool = False, reads: bool = True
-    ) -> Array | None:
-        """Every rank's `numbers`, one row each, by one all_gather.
-
-        None if the history had to restart, as it then has on all ranks: because one of them had
-        restarted alone, weights were replaced, or the ranks' relations have changed. Without
-        `reads`, nothing is read from a device, and only the first of these is found.
-        """
-        run, vectors = self.run, self.vectors
-        checks_drift &= not ranks.alone
-        replaced = reads and run.monitor.take_verdict()
-        token = run.replicas.drift_token(vectors) if checks_drift else 0
-        identity = (self._identity or 0) if reads and not ranks.alone else 0
-        status = [run.clock.epoch, replaced, token, identity]
-        rows = ranks.all_gather(np.concatenate([status, np.asarray(numbers, float)]))
-        restarts = replaced
-        if not ranks.alone:
-            epochs, verdicts, tokens, identities = rows[:, :4].T
-            restarts = np.ptp(epochs) or verdicts.any()
-            restarts = (
-                run.follow_relations(identities, tokens if checks_drift else None) or restarts
-            )
-            run.tally.syncs += reads
-        if restarts:
-            run.restart(is_shared=not (ranks.alone and run.replicas.are_apart))
-            run.clock.epoch -= 1  # so that it differs from that of a lone restart after this step
-            self.count("short_history", "starting")
-        return None if restarts else rows[:, 4:]
-
-    def publish(self) -> None:
-        """Make what was written to this rank's weights reach the next forward. All ranks do."""
-        self.vectors.flush()
-        self.run.layout.publish_from_step()
-
-    def count(self, outcome: str, regime: str, length: float = 0.0) -> None:
-        """For `stats`: "jump", "average", "nothing", or the cause of a skip. See report.py."""
-        self.run.tally.count(outcome, regime, length)

@@ -8,10 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.engine.buffers import Named, buffers_of, is_statistic, statistics_of, write_buffers
 from aadl_dist.engine.snapshots import keep_buffers
-from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.shards import real_view
 from aadl_dist.storage.vectors import Vectors
 
@@ -43,11 +41,14 @@ def swapped_in(
     vectors: Vectors,
     name: str,
     blend: float,
+    frozen: list[Tensor],
     statistics: Named,
-    layout: Layout,
     model: nn.Module | None,
 ) -> Iterator[Raw]:
-    """The shards hold their blend with the vector `name`, and the model the given statistics."""
+    """The shards hold their blend with the vector `name`, and the model these statistics.
+
+    The `frozen` parameters stay as they are.
+    """
     parameters = [shard.parameter for shard in vectors.shards]
     modules = [] if model is None else list(model.modules())
     # Such as an adapter, which merges itself into a frozen weight in eval mode.
@@ -73,9 +74,7 @@ def swapped_in(
                 buffers = _raw_buffers[model]
             for bucket in vectors.buckets:
                 bucket.load_weights(name, blend)
-            # With everything frozen, the user is only evaluating.
-            if any(p.requires_grad for p in parameters_of(layout.global_optimizer)):
-                _write_all([(p, values) for p, values in kept if not p.requires_grad])
+            _write_all([pair for pair in kept if any(pair[0] is p for p in frozen)])
             write_buffers(statistics_of(model), statistics)
             torch.clear_autocast_cache()
         yield Raw({id(p): values for p, values in kept if id(p) in ours}, buffers, blend, model)

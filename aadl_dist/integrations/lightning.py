@@ -17,7 +17,7 @@ class AccelerationCallback(Callback):
     """Accelerates the optimizers of each `fit`, and logs their `stats` under "aadl_dist/".
 
     Args:
-        acceleration_type: As for `accelerate`. On mini-batches, take "preconditioned".
+        acceleration_type: As for `accelerate`.
         use_averaged_weights: Validation, checkpoints and the model left by `fit` have the averaged
             weights. Beside one of Lightning's own averaging callbacks, they have that one's.
         **options: Those of `accelerate`, where `model` defaults to the LightningModule. An

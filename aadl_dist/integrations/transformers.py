@@ -20,7 +20,7 @@ class AccelerationCallback(TrainerCallback):
     """Accelerates the optimizer of each `train`, and logs its `stats` under "aadl_dist/".
 
     Args:
-        acceleration_type: As for `accelerate`. On mini-batches, take "preconditioned".
+        acceleration_type: As for `accelerate`.
         use_averaged_weights: Evaluation, checkpoints and the model left by `train` have the
             averaged weights.
         **options: Those of `accelerate`, where `model` defaults to the Trainer's. An optimizer

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.engine.step import Step
-from aadl_dist.methods.periodic import Periodic, Schedule
+from aadl_dist.methods.interface import Context, Method
 from aadl_dist.options import Options
 from aadl_dist.storage.vectors import Bucket, Vector
 
@@ -33,64 +32,45 @@ class Outer:
     syncs: int = 0  # outer steps since then
 
 
-@dataclass
-class OuterSchedule(Schedule):
-    warms_up: bool = True  # a run that began under format 2 goes on without
-
-
-class OuterNesterov(Periodic):
-    saved_as, State = "outer_nesterov", Outer
-    own_options = ("outer_lr", "outer_momentum")
-    schedule: OuterSchedule
+class OuterNesterov(Method):
+    name, State = "outer_nesterov", Outer
 
     def __init__(self, options: Options) -> None:
-        options.refuse("relaxation", 1.0, "whose step outer_lr scales")
-        options.refuse("reg_acc", 0, "which solves nothing")
-        options.refuse("average", False, "which keeps no iterates: use averaged_weights")
         super().__init__(options)
-        self.schedule = OuterSchedule()
-        self.needs |= {"anchor": Vector("exact", is_position=True), "momentum": Vector("compact")}
+        self.needs = {"anchor": Vector("exact", is_position=True), "momentum": Vector("compact")}
 
-    def before(self, step: Step) -> None:
-        super().before(step)
+    def on_gradients(self, step: Context) -> None:
         if self.state.started_at in (0, step.number):
             self._start(step.buckets, step.number)
 
-    def after(self, step: Step) -> None:
-        if not self.stores(step):
+    def at_iterate(self, step: Context) -> None:
+        if not step.is_sync:
             return
-        iterate, rows = self.store_iterate(step), None
-        ranks, buckets = iterate.ranks, step.vectors.filled
+        ranks, buckets = step.sync_ranks, step.vectors.filled
         rate, momentum = self._settings(ranks)
-        if iterate.is_sync:
-            rows = self.exchange(step, iterate, _summary(buckets, ranks, rate, momentum))
-        if rows is not None:
-            change, length = (math.sqrt(math.fsum(column)) for column in rows.T)
-            if not math.isfinite(change + length):
-                self.give_up(step, iterate)
-                return
-            if not self.state.started_at or step.number <= self.options.wait_iterations:
-                step.count("waiting" if self.state.started_at else "short_history", "starting")
-                self.state = Outer()
-            else:
-                # Replicas that train apart must come out equal, whatever their gradients and past.
-                are_alike = not ranks.train_apart or bool((rows == rows[0]).all())
-                failure = self.try_move(
-                    step,
-                    ranks,
-                    lambda: _move(step, ranks, rate, momentum, are_alike),
-                    lambda: self._undo(buckets),
-                )
-                for bucket in buckets:
-                    bucket.store_weights("anchor")
-                self.state.syncs += 1
-                step.count(failure or "jump", "outer steps", length)
-        self.update_average(step, iterate)
+        if (rows := step.sync(_summary(buckets, ranks, rate, momentum))) is None:
+            return
+        change, length = (math.sqrt(math.fsum(column)) for column in rows.T)
+        if not math.isfinite(change + length):
+            step.give_up()
+        elif not self.state.started_at or step.number <= self.options.wait_iterations:
+            step.count("waiting" if self.state.started_at else "short_history", "starting")
+            self.state = Outer()
+        else:
+            # The replicas of local SGD must come out equal, whatever their gradients and past.
+            are_alike = not ranks.train_apart or bool((rows == rows[0]).all())
+            failure = step.try_move(
+                lambda: _move(step, ranks, rate, momentum, are_alike), lambda: self._undo(buckets)
+            )
+            for bucket in buckets:
+                bucket.store_weights("anchor")
+            self.state.syncs += 1
+            step.count(failure or "jump", "outer steps", length)
 
     def _settings(self, ranks: Exchange) -> tuple[float, float]:
         rate, momentum = UNDER_LOCAL_SGD if ranks.train_apart else OTHERWISE
         given_rate, given = self.options.outer_lr, self.options.outer_momentum
-        if ranks.train_apart and self.schedule.warms_up and given_rate is None and given is None:
+        if ranks.train_apart and given_rate is None and given is None:
             evidence = self.state.syncs * (len(ranks.collectives.ranks) - 1)
             share = min(evidence / (evidence + WARM_UP) / momentum, 1)
             return 1 + share * (rate - 1), share * momentum
@@ -125,7 +105,7 @@ def _summary(buckets: Sequence[Bucket], ranks: Exchange, rate: float, momentum: 
     return total
 
 
-def _move(step: Step, ranks: Exchange, rate: float, momentum: float, are_alike: bool) -> None:
+def _move(step: Context, ranks: Exchange, rate: float, momentum: float, are_alike: bool) -> None:
     """It leaves the weights from before the move in the anchor."""
     is_held = step.held_still(by_gradient=not ranks.train_apart)
     for bucket in step.vectors.filled:
@@ -145,7 +125,7 @@ def _move(step: Step, ranks: Exchange, rate: float, momentum: float, are_alike: 
                     speed.zero_()
             stored.copy_(velocity)
             anchor.copy_(iterate)
-            chunk.write(weights, target.to(bucket.weights_device))
+            chunk.write(weights, target.to(bucket.dtype).to(bucket.weights_device))
 
 
 def _outer_gradient(

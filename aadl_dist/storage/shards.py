@@ -8,11 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement
-from torch.distributed.tensor import Shard as Along
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.utils.dlpack import to_dlpack
-
-Box = list[list[int]]  # where a part starts and stops, along each axis
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -47,17 +43,19 @@ def with_own_storage(view: Tensor) -> Tensor:
     return torch.from_dlpack(to_dlpack(view)) if shareable else view.clone()
 
 
-def box_of(tensor: Tensor) -> Box:
-    """Of this rank's part. It is empty if that is the whole."""
-    if not isinstance(tensor, DTensor):
-        return []
-    mesh, placements = tensor.device_mesh, tensor.placements
-    sizes, starts = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
-    return [[start, start + size] for start, size in zip(starts, sizes, strict=True)]
-
-
-def index_of(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(*bounds) for bounds in box)
+def part_of(whole: Tensor, like: Tensor) -> Tensor:
+    """Return the elements of `whole` that this rank holds of `like`, without communicating."""
+    if not isinstance(like, DTensor):
+        return whole
+    mesh: Any = like.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
+        return whole.new_empty(0)
+    # The placements' own split, because no offset describes a strided shard.
+    placement: Any
+    for placement, size, index in zip(like.placements, mesh.shape, coordinate, strict=True):
+        if not placement.is_replicate():
+            whole = placement._split_tensor(whole, size, with_padding=False)[0][index]
+    return whole
 
 
 def shaped_like(tensor: Tensor, local: Tensor) -> Tensor:
@@ -65,23 +63,14 @@ def shaped_like(tensor: Tensor, local: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return local
     shape = (*tensor.shape, *local.shape[tensor.ndim :])
-    return _on_mesh(local, tensor, tensor.placements, shape)
+    return on_mesh(local, tensor, tensor.placements, shape)
 
 
 def map_local(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     return shaped_like(tensor, function(local_tensor(tensor)))
 
 
-def spread_over_mesh(parameter: Tensor, whole: Tensor) -> Tensor:
-    """Cut along its second axis over all ranks of the parameter's mesh, if that has one."""
-    if not isinstance(parameter, DTensor):
-        return whole
-    placements = [Along(1)] * parameter.device_mesh.ndim
-    outline = _on_mesh(torch.empty_like(whole, device="meta"), parameter, placements, whole.shape)
-    return shaped_like(outline, whole[index_of(box_of(outline))].clone())
-
-
-def _on_mesh(
+def on_mesh(
     local: Tensor, like: DTensor, placements: Sequence[Placement], shape: Sequence[int]
 ) -> Tensor:
     """`from_local` moves any tensor but a meta one to the mesh's device, offloaded or not."""
@@ -150,6 +139,14 @@ class Shard(NamedTuple):
                 terms = _partial_terms(gradient)
                 return local if terms == 1 else terms * local
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+
+def whole_shape(shard: Shard) -> torch.Size:
+    """Return its shape over all ranks. A complex parameter's last axis of 2 is kept."""
+    parameter = shard.parameter
+    if not isinstance(parameter, DTensor) or parameter.device_mesh.get_coordinate() is None:
+        return shard.shape
+    return parameter.shape + shard.shape[parameter.ndim :]
 
 
 def without_aliases(shards: list[Shard]) -> list[Shard]:

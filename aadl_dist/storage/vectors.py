@@ -1,21 +1,20 @@
 """Named flat vectors beside this rank's shards. All lasting model-sized memory is here."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from aadl_dist.options import Options
-from aadl_dist.storage.chunks import Chunk, plan_chunks
+from aadl_dist.storage.chunks import plan_chunks
+from aadl_dist.storage.containers import Container, Containers
 from aadl_dist.storage.shards import Shard, real_view
 
 # A CPU wants chunks that stay in cache; a GPU wants few kernel launches.
 CPU_CHUNK = 1 << 18
 DEVICE_CHUNK = 1 << 22
-# The vector that stands in for the weights during a step, if the history is on another device.
-STAGE = "stage"
 
 Slots = dict[int, dict[str, Tensor]]  # by a parameter's id, and then by name
 
@@ -29,15 +28,15 @@ class Vector(NamedTuple):
     is_saved: bool = True  # or it is working space, which means nothing between steps
 
 
-class Extras:
-    """A type's tensors that are not shaped like the parameters."""
+class Workspace:
+    """What a method keeps beside its vectors, for one set of shards."""
 
-    def slots(self) -> Slots:
-        """Views that a checkpoint saves as they are, and that a load fills in place."""
+    def containers(self) -> Containers:
+        """Return the tensors that a checkpoint saves, and that a load fills in place."""
         return {}
 
-    def tensors(self) -> list[Tensor]:
-        """All that `stats` is to count."""
+    def derived(self) -> list[Tensor]:
+        """Return the lasting tensors that are not saved, for `stats` to count."""
         return []
 
 
@@ -48,10 +47,10 @@ def chunk_limit(device: torch.device) -> int:
 class Bucket:
     """Shards with the same parameter group, sharding, dtype and device, and their vectors."""
 
-    def __init__(self, shards: list[Shard], vectors: dict[str, Vector], options: Options) -> None:
+    def __init__(self, shards: list[Shard], options: Options) -> None:
         self.shards = shards
-        _, self.group, self.sharding, _, self.dtype, self._model_device = shards[0][:6]
-        self.device = options.history_device or self._model_device
+        _, self.group, self.sharding, _, self.dtype, self.weights_device = shards[0][:6]
+        self.device = options.history_device or self.weights_device
         self.compute_device = options.compute_device or self.device
         wide = torch.promote_types(self.dtype, torch.float32)
         self.work_dtype = torch.promote_types(wide, options.history_dtype or wide)
@@ -60,57 +59,27 @@ class Bucket:
         self._sizes = [shard.shape.numel() for shard in shards]
         self.size = sum(self._sizes)
         self.longest_chunk = min(self.size, limit)
-        dtypes = _dtypes(self.dtype, options)
+        self._dtypes = _dtypes(self.dtype, options)
         self._tensors: dict[str, Tensor] = {}
-        for name, (precision, _, rows, _) in vectors.items():
-            shape = (rows, self.size) if rows else (self.size,)
-            pins = name == STAGE and (self._model_device.type, self.device.type) == ("cuda", "cpu")
-            self._tensors[name] = torch.zeros(
-                shape, dtype=dtypes[precision], device=self.device, pin_memory=pins
-            )
         self._views: dict[tuple[str, int | None], list[Tensor]] = {}
-        self._is_staged = False
-        self._fetched_version: int | None = None  # of the stage, while it holds the weights
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
 
-    @property
-    def weights_device(self) -> torch.device:
-        return self.device if self._is_staged else self._model_device
+    def allocate(self, name: str, vector: Vector) -> None:
+        shape = (vector.rows, self.size) if vector.rows else (self.size,)
+        dtype = self._dtypes[vector.precision]
+        self._tensors[name] = torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def free(self, name: str) -> None:
+        self._tensors.pop(name, None)
+        self._views.clear()
 
     def weights(self) -> list[Tensor]:
-        """While they are staged, a write to them reaches the model only with `flush`."""
-        if not self._is_staged:
-            return self.parameters()
-        if self._fetched_version is None:
-            self._fetch(self.parameters())
-            self._fetched_version = self[STAGE]._version
-        return self.views(STAGE)
-
-    def gradients(self) -> list[Tensor]:
-        """While they are staged, these last only until the next call of `weights`."""
-        gradients = [shard.gradient() for shard in self.shards]
-        if not self._is_staged:
-            return gradients
-        self._fetch(gradients)
-        return self.views(STAGE)
-
-    def parameters(self) -> list[Tensor]:
-        """The model's own weights, whether or not they are staged."""
         return [real_view(shard.parameter) for shard in self.shards]
 
-    def set_staged(self, is_staged: bool) -> None:
-        self._is_staged = is_staged and STAGE in self._tensors
-        self._fetched_version = None
-
-    def flush(self) -> None:
-        if self._fetched_version is not None and self._fetched_version != self[STAGE]._version:
-            parameters, stage = self.parameters(), self[STAGE]
-            for chunk, is_queued in self._crossing():
-                arrived = stage[chunk.span].to(self._model_device, non_blocking=is_queued)
-                chunk.write(parameters, arrived)
-            self._fetched_version = stage._version
+    def gradients(self) -> list[Tensor]:
+        return [shard.gradient() for shard in self.shards]
 
     def per_shard(self, flat: Tensor) -> list[Tensor]:
         parts = flat.split_with_sizes(self._sizes)
@@ -143,7 +112,7 @@ class Bucket:
 
     def map_weights(self, function: Callable[[Tensor], Tensor]) -> None:
         """On the model's device, from which ranks exchange weights."""
-        parameters, self._fetched_version = self.parameters(), None
+        parameters = self.weights()
         for chunk in self.chunks:
             chunk.write(parameters, function(chunk.read(parameters)))
 
@@ -151,66 +120,60 @@ class Bucket:
         peaks = [values.abs().max() for _, values in self.chunks_of_weights()]
         return bool(torch.stack(peaks).isfinite().all())
 
-    def _fetch(self, tensors: list[Tensor]) -> None:
-        self._fetched_version = None
-        for chunk, is_queued in self._crossing():
-            self[STAGE][chunk.span].copy_(chunk.read(tensors), non_blocking=is_queued)
-
-    def _crossing(self) -> Iterator[tuple[Chunk, bool]]:
-        """Only the last copy blocks. A stream runs in order, so the others have then arrived.
-
-        That needs the host's side to be the stage: a temporary there would be used too early.
-        """
-        queues = self.device.type == "cpu"
-        return ((chunk, queues and chunk is not self.chunks[-1]) for chunk in self.chunks)
-
 
 class Vectors:
-    def __init__(
-        self, shards: Sequence[Shard], vectors: dict[str, Vector], options: Options
-    ) -> None:
-        self.shards, self._vectors = shards, vectors
-        self.extras: Any = Extras()
+    """All that this rank keeps for one set of shards: their buckets, and methods' workspaces."""
+
+    def __init__(self, shards: Sequence[Shard], options: Options) -> None:
+        self.shards, self.options = shards, options
+        self.workspaces: dict[str, Any] = {}  # by the name of each method that has its memory
+        self._vectors: dict[str, Vector] = {}
         kinds: dict[Hashable, list[Shard]] = defaultdict(list)
         for shard in shards:
             kinds[shard.group, shard.sharding, shard.dtype, shard.device].append(shard)
-        self.buckets = [Bucket(kind, vectors, options) for kind in kinds.values()]
+        self.buckets = [Bucket(kind, options) for kind in kinds.values()]
         self.filled = [bucket for bucket in self.buckets if bucket.size]
-        self.device_types = {d.type for b in self.filled for d in (b.device, b.compute_device)}
-        places = {
-            id(s.parameter): n for n, s in enumerate(s for b in self.buckets for s in b.shards)
+        self.device_types = {
+            d.type for b in self.filled for d in (b.weights_device, b.device, b.compute_device)
         }
-        self._places = [places[id(shard.parameter)] for shard in shards]
 
     @property
     def nbytes(self) -> int:
-        extras = {(t.data_ptr(), t.nbytes) for t in self.extras.tensors()}
-        sizes = (bucket[name].nbytes for bucket in self.buckets for name in self._vectors)
-        return sum(sizes) + sum(size for _, size in extras)
+        tensors = [bucket[name] for bucket in self.buckets for name in self._vectors]
+        for workspace in self.workspaces.values():
+            containers = (c for each in workspace.containers().values() for c in each.values())
+            tensors += [*workspace.derived(), *(t for c in containers for t in c.contents)]
+        return sum(tensor.nbytes for tensor in tensors)
 
-    def weights(self) -> list[Tensor]:
-        """In the order of `shards`, as `views` are."""
-        return self._in_order(map(Bucket.weights, self.buckets))
+    def allocate(self, vectors: dict[str, Vector]) -> None:
+        for name, vector in (item for item in vectors.items() if item[0] not in self._vectors):
+            for bucket in self.buckets:
+                bucket.allocate(name, vector)
+                if vector.is_position and bucket.weights_device.type != "meta":
+                    bucket.store_weights(name)
+            self._vectors[name] = vector
 
-    def views(self, name: str) -> list[Tensor]:
-        return self._in_order(bucket.views(name) for bucket in self.buckets)
-
-    def _in_order(self, by_bucket: Iterable[list[Tensor]]) -> list[Tensor]:
-        tensors = [tensor for each in by_bucket for tensor in each]
-        return [tensors[place] for place in self._places]
+    def free(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._vectors.pop(name, None)
+            for bucket in self.buckets:
+                bucket.free(name)
 
     def covers(self, shards: Sequence[Shard]) -> bool:
         return len(shards) == len(self.shards) and all(map(Shard.same_as, shards, self.shards))
 
-    def stage(self, is_staged: bool) -> None:
-        """While they are staged, the weights cross to the history's device at most once."""
-        for bucket in self.filled:
-            bucket.set_staged(is_staged)
-
-    def flush(self) -> None:
-        """Give the model what has been written to staged weights."""
-        for bucket in self.filled:
-            bucket.flush()
+    def containers(self) -> Containers:
+        """Return all that a checkpoint saves."""
+        slots = self.slots()
+        found = {
+            key: {name: Container.like(shard, view) for name, view in slots[key].items()}
+            for shard in self.shards
+            for key in [id(shard.parameter)]
+        }
+        for workspace in self.workspaces.values():
+            for key, containers in workspace.containers().items():
+                found[key] |= containers
+        return found
 
     def weights_are_finite(self) -> bool:
         return all(bucket.weights_are_finite() for bucket in self.filled)
@@ -228,12 +191,12 @@ class Vectors:
                         slots[id(shard.parameter)][f"{name}{suffix}"] = view
         return slots
 
-    def fill_missing(self, present: Container[int] = ()) -> None:
+    def fill_missing(self, present: Collection[int] = ()) -> None:
         """Give the other parameters the vectors that they would have if they had never moved."""
         for view, value in self._at_rest(lambda key: key not in present):
             view.copy_(value)
 
-    def have_moved(self, keys: Container[int]) -> bool:
+    def have_moved(self, keys: Collection[int]) -> bool:
         """Whether these parameters' vectors hold more than `fill_missing` would put there."""
         pairs = self._at_rest(keys.__contains__)
         return any((view != value.to(view.device)).any() for view, value in pairs)
@@ -247,14 +210,6 @@ class Vectors:
                 for name, view in slots[id(shard.parameter)].items():
                     is_position = name in self._vectors and self._vectors[name].is_position
                     yield view, weight if is_position else view.new_zeros(())
-
-
-def bytes_needed(shards: Sequence[Shard], vectors: dict[str, Vector], options: Options) -> int:
-    return sum(
-        shard.shape.numel() * max(rows, 1) * _dtypes(shard.dtype, options)[precision].itemsize
-        for shard in shards
-        for precision, _, rows, _ in vectors.values()
-    )
 
 
 def _dtypes(weights: torch.dtype, options: Options) -> dict[str, torch.dtype]:

@@ -51,7 +51,10 @@ def log_collectives():
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_collectives_fall_on_syncs_and_do_not_grow_with_the_model(layout):
     def job(_):
-        runs = [build(layout, network(width=width), sync_frequency=3) for width in (6, 600)]
+        runs = [
+            build(layout, network(width=width), sync_frequency=3, precondition=False)
+            for width in (6, 600)
+        ]
         by_width = []
         for run in runs:
             by_step = {}
@@ -88,11 +91,11 @@ def test_equals_gathering_the_whole_history(solver):
         curvature = torch.rand_like(weight)
         optimizer = torch.optim.SGD([weight], 0.5)
         starts, ends = [], []
-        optimizer.register_step_post_hook(lambda *_: ends.append(gathered(weight)))
         accelerate(optimizer, solver, store_each_nth=1, reg_acc=1e-3, safeguard=False)
         for step in range(12):
             starts.append(gathered(weight))
             weight.grad = curvature * weight.detach()
+            ends.append(gathered(weight - 0.5 * weight.grad))
             optimizer.step()
             if step >= 2:
                 expected = dense_step(starts[1:][-5:], ends[1:][-5:], 1, 1e-3)
@@ -157,10 +160,7 @@ def test_replicas_on_a_mesh_get_one_broadcast_and_the_hosts_exchange_little():
             run.optimizer.step()
         return {name for name, _ in log}, max(n for name, n in log if name == "all_gather")
 
-    assert (
-        run_on_ranks(4, job)
-        == [({"all_gather", "all_to_all_single", "broadcast"}, 4 * 160 * 8)] * 4
-    )
+    assert run_on_ranks(4, job) == [({"all_gather", "all_reduce", "broadcast"}, 4 * 160 * 8)] * 4
 
 
 def test_distributed_false_lets_one_rank_step_alone():

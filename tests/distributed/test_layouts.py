@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights, check_replicas
-from aadl_dist.methods import METHODS
+from aadl_dist.methods.presets import PRESETS
 from benchmarks.ranks import run_on_ranks
 
 RIDGE = {"reg_acc": 1e-3, "relaxation": 0.8}
@@ -32,7 +32,7 @@ SCENARIOS = {
 }
 # Every other type with its defaults. The two that whiten have files of their own, for flat shards.
 COVERED = {"auto", "anderson", "anderson_normal_equation", "quasi_newton", "preconditioned"}
-SCENARIOS |= {kind: {"acceleration_type": kind} for kind in METHODS if kind not in COVERED}
+SCENARIOS |= {kind: {"acceleration_type": kind} for kind in PRESETS if kind not in COVERED}
 GRIDS = ["hsdp", "tensor_parallel", "fsdp2_tensor_parallel", *(n for n in FSDP1 if "hybrid" in n)]
 CASES = [(layout, 4 if layout in GRIDS else 3) for layout in LAYOUTS]
 CASES += [("zero", 1), ("fsdp2", 1)]
@@ -125,9 +125,12 @@ def test_a_group_added_mid_run(layout):
 
 def test_each_rank_stores_only_what_it_steps():
     def job(_):
-        return [build(layout).train(2).stats.history_bytes for layout in ("zero", "fsdp2")]
+        return [
+            build(layout, precondition=False).train(2).stats.history_bytes
+            for layout in ("zero", "fsdp2")
+        ]
 
-    whole = build().train(2).stats.history_bytes
+    whole = build(precondition=False).train(2).stats.history_bytes
     assert torch.tensor(run_on_ranks(3, job)).sum(0).tolist() == [whole, whole]
 
 

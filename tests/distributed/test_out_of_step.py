@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from aadl_dist import averaged_weights, check_replicas, remove_acceleration, reset_history
-from aadl_dist.methods import METHODS
+from aadl_dist.methods.presets import PRESETS
 from benchmarks.ranks import run_on_ranks
 
 
@@ -95,7 +95,7 @@ def test_a_warm_up_from_0_on_all_ranks_equals_the_one_process_run():
 @pytest.mark.parametrize(
     ("kind", "unlike"), [("auto", True), ("auto", False), ("quasi_newton", True)]
 )
-@pytest.mark.filterwarnings("ignore:aadl_dist. replicas that began equal")
+@pytest.mark.filterwarnings("ignore:aadl_dist. ranks that began with equal")
 def test_ranks_that_become_replicas_later_stay_equal(kind, unlike):
     def job(rank):
         model, make = network(seed=rank * unlike), partial(torch.optim.SGD, lr=0.03)
@@ -120,7 +120,7 @@ def test_new_replicas_that_their_optimizers_part_again_are_warned():
 
 def test_one_rank_may_reset_its_history_alone():
     def job(rank):
-        for kind in METHODS:
+        for kind in PRESETS:
             run = build("ddp", acceleration_type=kind).train(13)
             if rank:
                 reset_history(run.optimizer)

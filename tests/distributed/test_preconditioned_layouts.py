@@ -1,62 +1,57 @@
-"""Each matrix has one owner, which changes neither the moves nor what a checkpoint holds."""
+"""Each rank whitens the rows that it holds, and ranks talk only at a refresh or a sync."""
+
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from layouts import build, load_with_dcp, my_data, save_with_dcp, whole_weights
-from problems import Run, assert_near, assert_same
+from problems import Run, adam, assert_near, assert_same, flat, network
 from test_communication import log_collectives
 from test_layouts import assert_all_match, observe
 from test_quasi_newton_layouts import load_consolidated, save_consolidated
-from torch import nn
 
-from aadl_dist import check_replicas
+from aadl_dist import averaged_weights, check_replicas
 from benchmarks.ranks import run_on_ranks
 
 KIND = {"acceleration_type": "preconditioned"}
 
 
-def deep():
-    torch.manual_seed(0)
-    hidden = [layer for _ in range(6) for layer in (nn.Linear(12, 12), nn.Tanh())]
-    return nn.Sequential(nn.Linear(5, 12), *hidden, nn.Linear(12, 1)).double()
-
-
-@pytest.mark.parametrize(
-    ("size", "layouts"),
-    [
-        (3, ["ddp", "zero", "oss", "fsdp2"]),
-        (4, ["hsdp", "tensor_parallel", "fsdp2_tensor_parallel"]),
-    ],
-)
-def test_layouts_equal_one_process(size, layouts):
-    found = run_on_ranks(size, lambda _: [observe(layout, **KIND) for layout in layouts])
+def test_layouts_that_keep_weights_whole_equal_one_process():
+    layouts = ["ddp", "zero", "oss"]
+    found = run_on_ranks(3, lambda _: [observe(layout, **KIND) for layout in layouts])
     assert_all_match(found, [observe(None, **KIND)] * len(layouts))
 
 
-def test_ranks_divide_the_work_and_the_memory_in_a_few_collectives():
-    def costs(layout, **options):
-        run = build(layout, deep(), store_each_nth=10, **KIND | options).train(3)
-        run.closure()
-        with torch.profiler.profile(record_shapes=True) as profile, log_collectives() as log:
-            run.optimizer.step()  # it learns, and renews the bases
-        solved = sum(
-            e.input_shapes[0][0] for e in profile.events() if e.name == "aten::linalg_eigh"
-        )
-        vectors = run.optimizer._aadl_dist.run.memory.vectors
-        factors = run.stats.history_bytes - 3 * sum(8 * bucket.size for bucket in vectors.buckets)
-        return solved, factors, sum(name == "all_to_all_single" for name, _ in log)
-
+@pytest.mark.parametrize(
+    ("layout", "size"),
+    [("fsdp2", 3), ("hsdp", 4), ("tensor_parallel", 4), ("fsdp2_tensor_parallel", 4)],
+)
+def test_layouts_that_cut_weights_gain_and_keep_replicas_equal(layout, size):
     def job(_):
-        unsaved = costs("ddp", save_history=False)
-        return {"unsaved": unsaved} | {name: costs(name) for name in ("ddp", "zero", "fsdp2")}
+        run = build(layout, store_each_nth=None, **KIND).train(90)
+        check_replicas(run.optimizer)
+        return whole_weights(run)
 
-    (solved, factors, _), found = costs(None), run_on_ranks(3, job)
-    for name, exchanges in {"unsaved": 1, "ddp": 2, "zero": 0, "fsdp2": 5}.items():
-        solves, sizes, counts = zip(*(rank[name] for rank in found), strict=True)
-        assert (sum(solves), max(solves), set(counts)) == (solved, 6, {exchanges}), name
-        # For a checkpoint, DDP's first rank keeps all factors, and each of FSDP2's a third.
-        assert max(sizes[name == "ddp" :]) < (0.65 if name == "fsdp2" else 0.4) * factors, name
+    first, *others = run_on_ranks(size, job)
+    assert_same(others, [first] * len(others))
+    torch.nn.utils.vector_to_parameters(first, (run := build(plain=True)).model.parameters())
+    assert run.loss() < build(plain=True).train(115).loss()
+
+
+def test_only_a_refresh_or_a_sync_communicates():
+    def calls(layout):
+        run, found = build(layout, store_each_nth=None, **KIND).train(20), {}
+        for step in range(21, 41):
+            run.closure()
+            with log_collectives() as log:
+                run.optimizer.step()
+            found |= {step: [name for name, _ in log]} if log else {}
+        return found
+
+    ddp, fsdp2 = run_on_ranks(2, lambda _: [calls("ddp"), calls("fsdp2")])[0]
+    assert ddp == {30: ["all_gather"], 40: ["all_gather", "all_gather"]}
+    assert fsdp2 == {30: ["all_gather"], 40: ["all_gather", "all_reduce", "all_gather"]}
 
 
 def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
@@ -72,54 +67,79 @@ def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
         "fsdp2": (save_with_dcp, load_with_dcp),
     }
 
+    def onwards(run):
+        with averaged_weights(run.optimizer):
+            shown = whole_weights(run)
+        start = whole_weights(run)
+        return shown, whole_weights(run.train(10)) - start
+
     def resumed(_):
         runs = {name: build(name.split(",")[0], **KIND) for name in routes}
         for name, run in runs.items():
             routes[name][1](run, tmp_path / name)
-        return [whole_weights(run.train(10)) for run in runs.values()]
+        return list(map(onwards, runs.values()))
 
     def unbroken(rank):
-        runs = {name: build(name.split(",")[0], **KIND).train(13) for name in routes}
+        runs = {name: build(name.split(",")[0], **KIND).train(15) for name in routes}
         for name, run in runs.items():
             routes[name][0](run, tmp_path / name)
         dist.barrier()
-        assert_same(resumed(rank), expected := [whole_weights(r.train(10)) for r in runs.values()])
+        assert_same(resumed(rank), expected := list(map(onwards, runs.values())))
         return expected
 
-    expected = run_on_ranks(2, unbroken)[0]
-    assert_near(run_on_ranks(3, resumed)[0], expected)
+    *expected, expected_cut = run_on_ranks(2, unbroken)[0]
+    *whole, cut = run_on_ranks(3, resumed)[0]
+    assert_near([*whole, cut[0]], [*expected, expected_cut[0]])
+    assert torch.cosine_similarity(cut[1], expected_cut[1], 0) > 0.8  # the rows' factors restart
 
 
-def test_a_later_replicas_file_lacks_the_factors_and_says_so():
+def test_replicas_that_round_differently_are_made_equal_and_go_on_plainly():
     def job(rank):
-        saved = [build("ddp", **KIND).train(9).save()]
-        dist.broadcast_object_list(saved, 1)
-        run = build("ddp", **KIND).load(saved[0])
-        if rank == 0:
-            with pytest.warns(RuntimeWarning, match="only the first rank's holds them all"):
-                run.train(1)
-        check_replicas(run.train(14 + rank).optimizer)
+        product, run = torch.baddbmm, build("ddp", **KIND)
+        with (
+            mock.patch("torch.baddbmm", lambda *a, **k: product(*a, **k).add_(rank * 1e-12)),
+            pytest.warns(RuntimeWarning, match="round matrix products differently"),
+        ):
+            run.train(12)
+        check_replicas(run.optimizer)
+        plain = build("ddp", plain=True).load(run.save())
+        assert_same(run.train(5).weights, plain.train(5).weights)
 
     run_on_ranks(2, job)
 
 
-def test_flat_shards_are_refused_with_what_to_use():
+def test_ranks_that_train_models_of_their_own_are_never_overwritten():
     def job(_):
-        with pytest.raises(ValueError, match=r"flat shards.*fully_shard.*ZeroRedundancyOptimizer"):
-            build("fsdp1_full_shard_orig", **KIND)
+        with pytest.warns(RuntimeWarning, match="distributed=False") as caught:
+            weights = Run(data=my_data(), **KIND).train(12).weights
+        assert "sync_replicas" not in str(caught[0].message)
+        return weights
 
-    run_on_ranks(2, job)
+    assert not torch.allclose(*run_on_ranks(2, job))
 
 
-def test_under_local_sgd_each_replica_preconditions_its_own_steps():
+def test_with_outer_nesterov_it_is_diloco_over_a_preconditioned_optimizer_and_resumes():
+    options = {"optimizer": adam, "store_each_nth": 5}
+    diloco = {"outer_lr": 0.7, "outer_momentum": 0.6, "local_sgd": True, "precondition": True}
+
     def job(_):
-        run, alone = (
-            Run(data=my_data(), **KIND, **o) for o in ({"local_sgd": True}, {"distributed": False})
-        )
-        for _ in range(6):
-            dist.all_reduce(total := alone.train(2).weights)
-            torch.nn.utils.vector_to_parameters(total / 2, alone.model.parameters())
-        assert_near(run.train(12).weights, alone.weights)
+        def ours():
+            return Run(data=my_data(), acceleration_type="outer_nesterov", **options, **diloco)
+
+        inner, shared = Run(data=my_data(), distributed=False, **KIND, **options), network()
+        outer = torch.optim.SGD(shared.parameters(), 0.7, 0.6, nesterov=True)
+        for _ in range(13):
+            pairs = list(zip(shared.parameters(), inner.train(5).model.parameters(), strict=True))
+            for anchor, weight in pairs:
+                dist.all_reduce(total := weight.detach().clone())
+                anchor.grad = anchor.detach() - total / 2
+            outer.step()
+            inner.model.load_state_dict(shared.state_dict())
+        run = ours().train(33)
+        resumed = ours().load(run.save())
+        assert_same(resumed.train(32).weights, run.train(32).weights)
+        assert_near(run.weights, flat(shared.parameters()))
+        assert run.stats.preconditioned == 2
         return run.weights
 
     assert_same(*run_on_ranks(2, job))

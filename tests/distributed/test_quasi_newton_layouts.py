@@ -1,4 +1,4 @@
-"""The layout changes neither the moves of "quasi_newton" nor what it resumes to."""
+"""Under "quasi_newton", a layout changes only the factors of the weights that it cuts."""
 
 from unittest import mock
 
@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from aadl_dist import averaged_weights, check_replicas
-from aadl_dist.methods.quasi_newton import constraints, dense, guess
+from aadl_dist.methods.quasi_newton import constraints, dense, guess, kronecker
 from benchmarks.ranks import run_on_ranks
 
 OPTIONS = {"acceleration_type": "quasi_newton", "store_each_nth": None}
@@ -51,6 +51,14 @@ def as_flat_shards(job):
         return job()
 
 
+@pytest.fixture
+def diagonal_factors(monkeypatch):
+    """No cut changes those, so every layout then equals one process."""
+    monkeypatch.setattr(kronecker, "LARGEST_BLOCK", 1)
+    monkeypatch.setattr(kronecker, "_lengths", lambda matrices: matrices.new_ones(()))
+    monkeypatch.setattr(kronecker, "_weights", torch.ones_like)
+
+
 def with_a_scale():
     """LayerNorm's gain is positive, and so bounded entry by entry."""
     model = problem()
@@ -67,6 +75,7 @@ def with_a_scale():
         (4, ["hsdp", "tensor_parallel"], problem),
     ],
 )
+@pytest.mark.usefixtures("diagonal_factors")
 def test_layouts_equal_one_process(size, layouts, model):
     """It starts with whitened pairs, and goes on with the dense matrix."""
 
@@ -83,20 +92,28 @@ def test_layouts_equal_one_process(size, layouts, model):
     assert_same(others, [first] * len(others))
 
 
-def test_strided_shards_and_flat_shards_with_replicas():
-    """Flat shards equal the one-process run with the diagonal guess, which is another run."""
-    strided_width = 8 if torch.__version__ < "2.7" else 6  # it refuses uneven strided shards
+@pytest.mark.parametrize("dense_limit", [None, 0])
+def test_whole_weights_equal_one_process_and_cut_ones_gain_about_as_much(dense_limit):
+    def train(layout):
+        return build(layout, dense_limit=dense_limit, **OPTIONS).train(STEPS, with_closure=True)
 
-    def train(layout=None, width=6):
-        return observe(build(layout, network(width=width), **OPTIONS), 10)
+    def job(_):
+        runs = map(train, ("zero", "fsdp2", "fsdp2_tensor_parallel"))
+        return [(whole_weights(run), run.stats.loss) for run in runs]
 
-    found = run_on_ranks(
-        4, lambda _: [train("fsdp2_tensor_parallel", strided_width), train("fsdp1_hybrid_shard")]
-    )
-    assert_near(found[0], [train(width=strided_width), as_flat_shards(train)])
-    assert not torch.allclose(found[0][1][0], train()[0], atol=1e-3)
+    (whole, *cut), alone = run_on_ranks(4, job)[0], train(None)
+    assert_near(whole[0], alone.weights)
+    assert max(loss for _, loss in cut) < 3 * alone.stats.loss < build().train(STEPS).loss()
 
 
+def test_flat_shards_with_replicas_equal_one_process_with_the_diagonal_guess():
+    def train(layout=None):
+        return observe(build(layout, network(width=6), **OPTIONS), 10)
+
+    assert_near(run_on_ranks(4, lambda _: train("fsdp1_hybrid_shard"))[0], as_flat_shards(train))
+
+
+@pytest.mark.usefixtures("diagonal_factors")
 def test_all_ranks_hand_over_clipped_values_where_one_process_does():
     def train(layout):
         run = build(layout, **OPTIONS)
@@ -163,6 +180,7 @@ def test_a_loss_that_is_nan_on_one_rank_is_refused_by_all():
     assert_same(*run_on_ranks(2, job))
 
 
+@pytest.mark.usefixtures("diagonal_factors")
 def test_partial_gradients_of_sequence_parallel():
     def train(split):
         torch.manual_seed(2)
@@ -228,4 +246,9 @@ def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
         return expected
 
     expected = run_on_ranks(2, unbroken)[0]
-    assert_near(run_on_ranks(3, resumed)[0], expected)
+    resharded = run_on_ranks(3, resumed)[0]
+    # The factors of rows that are cut anew start again, so FSDP2 only goes on from the same point.
+    assert (
+        resharded.pop("fsdp2")[1] - (fsdp2 := expected.pop("fsdp2")[1])
+    ).norm() < fsdp2.norm() / 3
+    assert_near(resharded, expected)

@@ -245,7 +245,7 @@ def test_a_partial_load_resumes_exactly_beside_an_unused_parameter(layout, tmp_p
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_a_ranks_own_file_holds_the_history_once(layout, tmp_path):
     def job(rank):
-        run = build(layout, network(width=4000)).train(7)
+        run = build(layout, network(width=4000), precondition=False).train(7)
         torch.save(run.optimizer.state_dict(), tmp_path / str(rank))
         return (tmp_path / str(rank)).stat().st_size / run.stats.history_bytes
 

@@ -1,7 +1,7 @@
 """An optimizer that steps all its parameters: plain tensors, DTensors or FSDP1's shards."""
 
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,7 +25,11 @@ class Update(Protocol):
     def before(self, loss: Any, group: int | None = None) -> None:
         """The gradients of this group, or of all, are ready."""
 
-    def after(self) -> None: ...
+    def after(self) -> None:
+        """The optimizer has stepped."""
+
+    def clean_up(self) -> None:
+        """The step has raised."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,6 @@ class Sharding:
 
 
 PLAIN = Sharding()
-PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 class Layout:
@@ -84,15 +87,18 @@ class Layout:
         return self.global_optimizer
 
     @property
+    def stepper(self) -> Any:
+        """The optimizer between whose step hooks the methods run."""
+        return self.optimizer
+
+    @property
     def group(self) -> Any:
         """The process group that the optimizer itself names, if it does."""
         return None
 
-    @property
-    def has_flat_shards(self) -> bool:
-        return self.has_master_weights or any(
-            map(is_flattened, parameters_of(self.global_optimizer))
-        )
+    def trainable(self) -> str:
+        """Return one digit per parameter, which is 1 if it requires a gradient."""
+        return "".join(["01"[p.requires_grad] for p in parameters_of(self.global_optimizer)])
 
     def note_load(self) -> None:
         """A load gives the optimizer a new list of groups."""
@@ -125,31 +131,31 @@ class Layout:
         """Drop FSDP's whole copies. Every rank must, since it decides what a forward gathers."""
         self._fsdp.reshard(list(parameters_of(self.global_optimizer)))
 
-    def expose_shards(self, also: Container[int] = ()) -> list[Shard]:
-        """The only way to the shards: of trainable parameters, and of those with an id in `also`.
+    def expose_shards(self, chosen: str = "") -> list[Shard]:
+        """Return the shards of the parameters with a "1" in `chosen`, or else the trainable ones.
 
         After a forward, FSDP1's parameters point at whole copies, which this drops.
         """
         if any(map(is_flattened, parameters_of(self.global_optimizer))):
             self.reshard()
-        shardings = self.state_shardings()
+        shardings, chosen = self.state_shardings(), chosen or self.trainable()
         numbers = {id(p): number for number, p in enumerate(parameters_of(self.global_optimizer))}
         shards = [
             Shard.of(parameter, index, shardings[id(parameter)], numbers[id(parameter)])
             for index, group in enumerate(self.local_optimizer.param_groups)
             for parameter in group["params"]
-            if (parameter.requires_grad or id(parameter) in also)
+            if chosen[numbers[id(parameter)]] == "1"
             and parameter.layout == torch.strided
             and not nn.parameter.is_lazy(parameter)
         ]
         return without_aliases(shards)
 
     def outline(self) -> list[Any] | None:
-        """While it stays equal, so do the shards. It is far cheaper, but only for plain tensors."""
+        """Return a list that stays equal while the shards do. It is far cheaper to make."""
         found: list[Any] = [self]
         for index, group in enumerate(self.local_optimizer.param_groups):
             for p in group["params"]:
-                if type(p) not in PLAIN_TYPES or is_flattened(p) or p.layout != torch.strided:
+                if is_flattened(p) or p.layout != torch.strided or nn.parameter.is_lazy(p):
                     return None
                 found.append((index, id(p), p.data_ptr(), p.shape, p.dtype, p.device))
         return found

@@ -94,6 +94,10 @@ class DeepSpeedLayout(Layout):
                 master.grad = gradient
             update.after()
 
+    def clean_up(self) -> None:
+        if self._update is not None:
+            self._update.clean_up()
+
 
 def under_deepspeed(layout: Layout, leads: list[Any]) -> Layout:
     """DeepSpeed's layout if it has taken the optimizer over, and otherwise the given one.

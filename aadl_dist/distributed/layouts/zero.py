@@ -1,14 +1,8 @@
 """Optimizers that shard their state by whole parameters."""
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import nn
-from torch.optim import Optimizer
-
-from aadl_dist.distributed.layouts.base import PLAIN, Layout, Sharding, Update
+from aadl_dist.distributed.layouts.base import PLAIN, Layout, Sharding
 
 
 class ZeroLayout(Layout):
@@ -20,30 +14,9 @@ class ZeroLayout(Layout):
     can_be_copied = False
     publishes_together = True
 
-    def __init__(self, optimizer: Optimizer, model: nn.Module | None) -> None:
-        super().__init__(optimizer, model)
-        self._update: Update | None = None
-        finish = weakref.WeakMethod(self._finish)
-        hook = self.local_optimizer.register_step_post_hook(lambda *_: (finish() or bool)())
-        weakref.finalize(self, hook.remove)
-
-    def begin_step(self, begin: Callable[[], Update | None]) -> Update | None:
-        self._update = None  # also if `begin` raises
-        self._update = begin()
-        return self._update and self
-
-    def before(self, loss: Any, group: int | None = None) -> None:
-        if self._update is not None:
-            self._update.before(loss)
-
-    def after(self) -> None:
-        """The local optimizer's hook has seen to it."""
-
-    @torch.compiler.disable
-    def _finish(self) -> None:
-        update, self._update = self._update, None
-        if update is not None:
-            update.after()
+    @property
+    def stepper(self) -> Any:
+        return self.local_optimizer
 
     def publish_from_step(self) -> None:
         pass

@@ -6,7 +6,6 @@ import numpy as np
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.engine.step import Step
 from aadl_dist.methods.anderson import turning
 from aadl_dist.methods.anderson.base import Anderson, Decision, Evidence
 from aadl_dist.methods.anderson.guard import GATE, LONG_NOISE, Guard, is_uphill
@@ -14,6 +13,7 @@ from aadl_dist.methods.anderson.history import History
 from aadl_dist.methods.anderson.ring import Slopes
 from aadl_dist.methods.anderson.small_groups import misled_groups
 from aadl_dist.methods.anderson.window import Window
+from aadl_dist.methods.interface import Context
 from aadl_dist.optimizers import is_from_torch, memory_of, named_momenta
 from aadl_dist.options import Options
 
@@ -39,13 +39,12 @@ class Auto(Anderson):
     def __init__(self, options: Options) -> None:
         if options.history_depth < 4:
             raise ValueError(options.complaint("history_depth", "an integer >= 4"))
-        options.refuse("reg_acc", 0, "which regularises itself")
         super().__init__(options)
         self.is_guarded = True
 
-    def classify(self, found: Evidence, guard: Guard, step: Step) -> str:
+    def classify(self, found: Evidence, guard: Guard, step: Context) -> str:
         gate, was_long = GATE if guard.jump is None else OPEN_GATE, guard.is_in_long_noise
-        turning.judge(found.window, guard, self.schedule.stored)
+        turning.judge(found.window, guard, step.schedule.stored)
         if not self._memory_beyond_the_stride(step):
             # The residual then shows an overshoot. Asking the gradient too would cost 4%.
             found = found._replace(slopes=Slopes(found.slopes.squared_gradient))
@@ -55,9 +54,12 @@ class Auto(Anderson):
         guard.noisy = min(guard.noisy + 1, LONG_NOISE) if is_noisy else 0
         return "noisy" if is_noisy or was_long else "smooth"
 
-    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Step) -> Decision:
+    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Context) -> Decision:
         if regime == "noisy":
             return Decision("noisy", regime)
+        # Whatever else moves the weights has state of its own, which a jump would leave behind.
+        if step.loop_drives:
+            return Decision("written", "written")
         window, slopes = found.window, found.slopes
         if (memory := self._memory_beyond_the_stride(step)) and (
             pause := _watch_inertia(slopes, guard)
@@ -65,10 +67,10 @@ class Auto(Anderson):
             return pause
         # Momentum overshoots at first. Jumps in that time cost a perceptron up to 11% in its loss.
         if step.number <= 2 * memory and (
-            self.schedule.momentum or not self.options.store_each_nth
+            step.schedule.momentum or not self.options.store_each_nth
         ):
             return Decision("waiting", regime)
-        if self.schedule.stored < guard.paused_until:
+        if step.schedule.stored < guard.paused_until:
             return Decision(guard.fault, guard.fault)
         if (longest := turning.longest_jump(window, slopes, guard)) is None:
             jump = damped_jump(window, guard.radius)
@@ -77,7 +79,7 @@ class Auto(Anderson):
             jump = turning.inward_jump(window, guard.radius)
         else:
             return Decision("turning", "turning")
-        return self.bounded(jump, window, regime, guard, self.options.relaxation)
+        return self.bounded(jump, window, regime, guard, self.options.relaxation, step)
 
     def groups_left_out(
         self, history: History, decision: Decision, ranks: Exchange, groups: int
@@ -86,11 +88,11 @@ class Auto(Anderson):
             return set()
         return misled_groups(history, np.array(decision.jump), groups, ranks)
 
-    def _memory_beyond_the_stride(self, step: Step) -> int:
+    def _memory_beyond_the_stride(self, step: Context) -> int:
         """Momentum's, in steps, if that may be longer than a stride. Otherwise 0."""
         is_hidden = not is_from_torch(step.optimizer) and not named_momenta(step.optimizer)
-        memory = memory_of(ASSUMED_MOMENTUM if is_hidden else self.schedule.momentum)
-        return memory if memory > self.stride else 0
+        memory = memory_of(ASSUMED_MOMENTUM if is_hidden else step.schedule.momentum)
+        return memory if memory > step.stride else 0
 
 
 def _watch_inertia(slopes: Slopes, guard: Guard) -> Decision | None:

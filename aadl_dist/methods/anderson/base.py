@@ -8,15 +8,15 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.engine.step import Step
 from aadl_dist.methods.anderson.guard import GATE, NOISE, Guard
 from aadl_dist.methods.anderson.history import Cursor, History, Rings
 from aadl_dist.methods.anderson.ring import Landing, Slopes
 from aadl_dist.methods.anderson.window import Window, jump_to_mean
-from aadl_dist.methods.periodic import Iterate, Periodic
+from aadl_dist.methods.interface import Context, Method
 from aadl_dist.optimizers import is_from_torch
 from aadl_dist.options import Options
 from aadl_dist.schema import Signed, conform
@@ -67,12 +67,11 @@ class Decision:
     regime: str
     jump: list[Signed] = field(default_factory=list)  # in the window's basis
     length: float = 0.0
-    stride: float = 0.0  # the newest residual's length
     guard: Guard = field(default_factory=Guard)
 
 
-class Anderson(Periodic):
-    saved_as, State = "secant", Secants
+class Anderson(Method):
+    name, State = "secant", Secants
     state: Secants
     least_residuals: ClassVar[int] = 3
     is_careful: ClassVar[bool] = False  # its jumps spare held entries, and stop short of zero
@@ -89,58 +88,50 @@ class Anderson(Periodic):
         self._landing = np.zeros(len(Landing._fields))  # DeepSpeed shows one group at a time
         self._hidden: list[tuple[Tensor, Tensor]] | None = None  # gradients, while taking back
 
-    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Step) -> Decision:
+    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Context) -> Decision:
         """It changes nothing but the `guard` that it is given."""
         raise NotImplementedError
 
-    def allocate_extras(self, vectors: Vectors) -> Rings:
+    def make_workspace(self, vectors: Vectors, optimizer: Optimizer) -> Rings:
         return Rings(vectors.filled, self.capacity)
 
     def resume(self, vectors: Vectors) -> None:
-        History(vectors.extras, self.state.cursor).recompute_grams()
+        History(vectors.workspaces[self.name], self.state.cursor).recompute_grams()
 
-    def before(self, step: Step) -> None:
-        super().before(step)
-        self._hidden, follows_jump = None, 0 < self.schedule.moved_at == step.number - 1
-        if (
-            self.is_guarded
-            and (follows_jump or self.stores(step))
-            and not step.void_if_overflowed()
-        ):
+    def on_gradients(self, step: Context) -> None:
+        self._hidden, follows_jump = None, 0 < step.schedule.moved_at == step.number - 1
+        if self.is_guarded and (follows_jump or step.stores) and not step.overflowed():
             history = self._history(step)
             if follows_jump:
                 with step.phase("gradient check"):
                     self._check_landing(step, history)
-            if self.stores(step) and not self.state.guard.is_in_long_noise:
+            if step.stores and not self.state.guard.is_in_long_noise:
                 history.keep_gradients(step.buckets)
 
-    def after(self, step: Step) -> None:
+    def after_step(self, step: Context) -> None:
         if self._hidden is not None:
             self._take_back(step, self._hidden)
-        if not self.stores(step):
-            return
-        iterate, has_jumped = self.store_iterate(step), False
+
+    def at_iterate(self, step: Context) -> None:
+        number, ranks = step.schedule.stored, step.sync_ranks
         with step.phase("record"):
-            is_finite = self._history(step).record(
-                self.schedule.stored, step.groups, self.is_careful
-            )
-        if iterate.is_attempt:
-            rows = self.exchange(step, iterate, self._summary(step, iterate.ranks, is_finite))
+            is_finite = self._history(step).record(number, step.groups, self.is_careful)
+        if step.is_attempt:
+            rows = step.sync(self._summary(step, ranks, is_finite))
             if rows is None:  # the history has restarted, and begins here
-                is_finite = self._history(step).record(self.schedule.stored, step.groups, False)
+                is_finite = self._history(step).record(number, step.groups, False)
             elif is_finite := bool(rows[:, IS_FINITE].all()):
                 with step.phase("solve"):
-                    decision = self._agree(step, iterate.ranks, rows)
-                has_jumped = self._carry_out(step, iterate, decision, rows)
-        if is_finite:
-            self.update_average(step, iterate, restarts=has_jumped)
-        else:
-            self.give_up(step, iterate)
+                    decision = self._agree(step, ranks, rows)
+                if self._carry_out(step, decision, rows):
+                    step.restart_average()
+        if not is_finite:
+            step.give_up()
 
-    def _history(self, step: Step) -> History:
-        return History(step.vectors.extras, self.state.cursor)
+    def _history(self, step: Context) -> History:
+        return History(step.vectors.workspaces[self.name], self.state.cursor)
 
-    def _summary(self, step: Step, ranks: Exchange, is_finite: bool) -> Array:
+    def _summary(self, step: Context, ranks: Exchange, is_finite: bool) -> Array:
         history, shards = self._history(step), step.vectors.shards
         on_manifold = sum(map(_is_on_manifold, shards)) if self.is_guarded else 0
         counts = [is_finite, history.cursor.residuals, history.precision, len(step.groups)]
@@ -150,7 +141,7 @@ class Anderson(Periodic):
             [counts, history.slopes(ranks, step), history.gram(ranks).ravel(), triangle]
         )
 
-    def _agree(self, step: Step, ranks: Exchange, rows: Array) -> Decision:
+    def _agree(self, step: Context, ranks: Exchange, rows: Array) -> Decision:
         """Hosts can round a solve differently, so the first rank decides for all."""
         guard, decision = replace(self.state.guard), Decision("", "")
         if ranks.is_first:
@@ -159,9 +150,7 @@ class Anderson(Periodic):
                     found = self._evidence(rows)
                     decision, window = self._decide(step, found, guard), found.window
                     length = window.norm(np.array(decision.jump)) if decision.jump else 0.0
-                    decision = replace(
-                        decision, length=length, stride=window.norm(window.newest), guard=guard
-                    )
+                    decision = replace(decision, length=length, guard=guard)
             except (ArithmeticError, ValueError, np.linalg.LinAlgError):
                 decision = Decision("non_finite", "stalled")
         if ranks.alone:
@@ -185,9 +174,9 @@ class Anderson(Periodic):
             triangles=triangles,
         )
 
-    def _decide(self, step: Step, found: Evidence, guard: Guard) -> Decision:
+    def _decide(self, step: Context, found: Evidence, guard: Guard) -> Decision:
         window, residuals = found.window, len(found.window.residuals)
-        if self.is_guarded and guard.finds_erasure(window, self.schedule.stored):
+        if self.is_guarded and guard.finds_erasure(window, step.schedule.stored):
             return Decision("erased", "erased")
         if residuals < min(self.least_residuals, self.capacity):
             guard.jump = None
@@ -209,29 +198,29 @@ class Anderson(Periodic):
             return Decision("manifold", "manifold")
         return decision
 
-    def classify(self, found: Evidence, guard: Guard, step: Step) -> str:
+    def classify(self, found: Evidence, guard: Guard, step: Context) -> str:
         """Judge the last jump, and name the regime."""
-        guard.judge_last_jump(found.window, found.slopes, found.loss, self.schedule.stored)
+        guard.judge_last_jump(found.window, found.slopes, found.loss, step.schedule.stored)
         if not found.window.norm(found.window.newest):
             return "stalled"
         return "smooth" if found.window.coherence >= GATE else "noisy"
 
     def bounded(
-        self, jump: Array, window: Window, regime: str, guard: Guard, scale: float
+        self, jump: Array, window: Window, regime: str, guard: Guard, scale: float, step: Context
     ) -> Decision:
         """The jump, within the trust radius unless `safeguard=False`, and then scaled."""
         if not window.norm(jump):
             return Decision("stalled", regime)
         jump = scale * guard.admit(
-            jump, window, self.schedule.stored, self.options.safeguard is not False
+            jump, window, step.schedule.stored, self.options.safeguard is not False
         )
         if not np.abs(jump) @ np.maximum(np.sqrt(window.gram.diagonal()), 1) < LONGEST_JUMP:
             raise OverflowError
         return Decision("jump", regime, jump.tolist())
 
-    def _carry_out(self, step: Step, iterate: Iterate, decision: Decision, rows: Array) -> bool:
+    def _carry_out(self, step: Context, decision: Decision, rows: Array) -> bool:
         """Whether a move was made, and stayed."""
-        history, ranks, failure = self._history(step), iterate.ranks, None
+        history, ranks, failure = self._history(step), step.sync_ranks, None
         guard = self.state.guard = decision.guard
         if decision.outcome == "erased":
             history.cursor.residuals = 0
@@ -241,7 +230,6 @@ class Anderson(Periodic):
         }
         for cause in (c for c in WARNINGS if causes.get(c, c == decision.regime == "coasting")):
             step.warn_once(WARNINGS[cause])
-        step.run.tally.note_distance(decision.stride)
         if decision.jump:
             # Replicas that train apart must come out equal, whatever their gradients and past.
             is_frozen = step.held_still(by_gradient=not ranks.train_apart)
@@ -257,9 +245,7 @@ class Anderson(Periodic):
                 return is_frozen(shard) or is_curved or shard.group in left_out
 
             fenced = self.is_careful and decision.outcome == "jump"
-            failure = self.try_move(
-                step,
-                ranks,
+            failure = step.try_move(
                 lambda: history.jump(decision.jump, is_held, mean, fenced, not ranks.train_apart),
                 history.undo_jump,
             )
@@ -274,7 +260,7 @@ class Anderson(Periodic):
     ) -> set[int]:
         return set()
 
-    def _check_landing(self, step: Step, history: History) -> None:
+    def _check_landing(self, step: Context, history: History) -> None:
         """The gradient and the loss at the end of a jump may condemn it."""
         self._landing += history.landing(step)
         if not step.is_last_group:
@@ -295,18 +281,17 @@ class Anderson(Periodic):
             guard.threats += not (is_mild and math.isfinite(loss or 0))
             self._hidden = _hide_gradients(step)
 
-    def _take_back(self, step: Step, hidden: list[tuple[Tensor, Tensor]]) -> None:
+    def _take_back(self, step: Context, hidden: list[tuple[Tensor, Tensor]]) -> None:
         for parameter, gradient in hidden:
             parameter.grad = gradient
         self._hidden, guard = None, self.state.guard
         self._history(step).undo_jump()
         step.publish()
         guard.shrink()
-        guard.strike("runaway", self.schedule.stored)
-        if guard.threats >= FAULTS_TO_WARN:
+        guard.strike("runaway", step.schedule.stored)
+        if guard.threats >= FAULTS_TO_WARN and guard.strikes > 2:  # not if most jumps are kept
             step.warn_once(WARNINGS["runaway"])
-        if not step.run.replicas.are_apart:
-            step.run.average.restart()
+        step.restart_average()
         step.count("taken_back", "runaway")
 
 
@@ -314,7 +299,7 @@ def _is_on_manifold(shard: Shard) -> bool:
     return getattr(shard.parameter, "manifold", None) is not None
 
 
-def _hide_gradients(step: Step) -> list[tuple[Tensor, Tensor]]:
+def _hide_gradients(step: Context) -> list[tuple[Tensor, Tensor]]:
     """Keep them out of the optimizer's state. Returns those that are to be put back."""
     parameters = (p for b in step.buckets for s in b.shards for p in (s.parameter, *s.aliases))
     hidden = [(p, p.grad) for p in parameters if p.grad is not None]

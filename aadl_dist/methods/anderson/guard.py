@@ -66,7 +66,7 @@ class Guard:
     fault: Fault = "turning"
     paused_until: float = 0  # the number of a stored iterate
     strikes: float = 0  # rises with jumps that were taken back or erased, and falls with the others
-    threats: int = 0  # jumps taken back from a gradient among the run's steepest
+    threats: int = 0  # jumps taken back from one of the run's steepest gradients
     erasures: int = 0  # in a row
     # Those of "auto" alone.
     noisy: int = 0  # attempts in a row, up to LONG_NOISE

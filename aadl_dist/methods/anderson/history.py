@@ -20,12 +20,12 @@ import torch
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.engine.step import Step
 from aadl_dist.methods.anderson.ring import Landing, Mean, Ring, Slopes
 from aadl_dist.methods.anderson.window import merge_triangles
+from aadl_dist.methods.interface import Context
 from aadl_dist.objective import gradient_factor, weight_decay
 from aadl_dist.storage.shards import Shard
-from aadl_dist.storage.vectors import Bucket, Extras
+from aadl_dist.storage.vectors import Bucket, Workspace
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Cursor:
     after_jump: bool = False
 
 
-class Rings(Extras):
+class Rings(Workspace):
     def __init__(self, buckets: Sequence[Bucket], capacity: int) -> None:
         self.each, self.capacity = [Ring(bucket) for bucket in buckets], capacity
         self.precision = max((torch.finfo(b.work_dtype).eps for b in buckets), default=0.0)
@@ -101,7 +101,7 @@ class History:
         return padded
 
     @np.errstate(invalid="ignore")
-    def slopes(self, ranks: Exchange, step: Step) -> Array:
+    def slopes(self, ranks: Exchange, step: Context) -> Array:
         """The `Slopes` of what the optimizer minimises."""
         total = np.zeros(len(Slopes._fields))
         for ring in self._rings:
@@ -111,7 +111,7 @@ class History:
         return total
 
     @np.errstate(invalid="ignore")
-    def landing(self, step: Step) -> Array:
+    def landing(self, step: Context) -> Array:
         """The `Landing` of the buckets that are about to be stepped, likewise."""
         total = np.zeros(len(Landing._fields))
         for ring in self._rings_of(step.buckets) if self.cursor.after_jump else ():
@@ -165,7 +165,7 @@ class History:
         return [residual for residual, _ in pairs] + [move for _, move in pairs[1:]]
 
 
-def _factors(step: Step, ring: Ring) -> tuple[float, float]:
+def _factors(step: Context, ring: Ring) -> tuple[float, float]:
     """Of the gradient and of the weights, in the gradient of what is minimised."""
     group = step.groups[ring.bucket.group]
     return gradient_factor(step.optimizer, group), weight_decay(group)

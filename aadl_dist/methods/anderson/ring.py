@@ -176,7 +176,11 @@ class Ring:
                         part.fill_(-0.0)  # the one number whose addition changes no bit
             if not in_place:
                 stored.copy_(jump)
-            chunk.add(weights, stored.to(self.bucket.weights_device), held)
+            if self.bucket.device == self.bucket.weights_device:
+                chunk.add(weights, stored, held)
+            else:  # the weights' device may lack the history's dtype
+                point = (self.anchor[chunk.span] + stored).to(self.bucket.dtype)
+                chunk.write(weights, point.to(self.bucket.weights_device))
 
     def _scratch(self) -> Tensor:
         return self.anchor.new_empty(self.bucket.longest_chunk, dtype=self.bucket.work_dtype)

@@ -6,28 +6,28 @@ import numpy as np
 from scipy import linalg
 
 from aadl_dist.distributed.collectives import Array
-from aadl_dist.engine.step import Step
 from aadl_dist.methods.anderson.base import Anderson, Decision, Evidence
 from aadl_dist.methods.anderson.guard import Guard
 from aadl_dist.methods.anderson.window import merge_triangles
+from aadl_dist.methods.interface import Context
 from aadl_dist.options import Options
 
 
 class Textbook(Anderson):
-    least_residuals, tries_closure = 2, True
+    least_residuals = 2
 
     def solve(self, found: Evidence) -> Array:
         """γ = argmin ‖r_last - ΔR γ‖² + reg_acc ‖γ‖²."""
         raise NotImplementedError
 
-    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Step) -> Decision:
+    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Context) -> Decision:
         """To Σ α_i (x_i + β r_i), with α = diff([0, γ, 1])."""
-        if self.schedule.stored < guard.paused_until:
+        if step.schedule.stored < guard.paused_until:
             return Decision(guard.fault, guard.fault)
         window, weights = found.window, self.solve(found)
         mixed_residual = window.newest - weights @ np.diff(window.residuals, axis=0)
         jump = -weights @ window.moves - (1 - self.options.relaxation) * mixed_residual
-        return self.bounded(jump, window, regime, guard, 1.0)
+        return self.bounded(jump, window, regime, guard, 1.0, step)
 
 
 class ByQr(Textbook):
@@ -63,7 +63,7 @@ class MovingAverage(Anderson):
         super().__init__(options)
         self.is_guarded = False
 
-    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Step) -> Decision:
+    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Context) -> Decision:
         return Decision("nothing", "off")
 
 

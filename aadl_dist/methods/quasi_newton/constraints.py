@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aadl_dist.distributed.exchange import Exchange, is_flat, whole_shape
+from aadl_dist.distributed.exchange import Exchange, is_flat
 from aadl_dist.methods.quasi_newton.space import Part
-from aadl_dist.storage.vectors import Slots
+from aadl_dist.storage.containers import Container, Containers
+from aadl_dist.storage.shards import whole_shape
 
 PINNED = 2.0**-126  # the least normal number of every dtype that a direction may have
 # Beyond half of itself, a positive entry may lose this share of its group's rate.
@@ -89,9 +90,12 @@ class Positives:
         }
         self._known: list[tuple[Part, int]] = []
 
-    def slots(self) -> Slots:
-        places = self._places.values()
-        return {id(p.bucket.shards[n].parameter): {"is_positive": flag} for p, n, flag in places}
+    def containers(self) -> Containers:
+        outline = torch.empty(1, device="meta")
+        return {
+            id(part.bucket.shards[place].parameter): {"is_positive": Container(outline, "", [flag])}
+            for part, place, flag in self._places.values()
+        }
 
     def review(self, ranks: Exchange, afresh: bool) -> None:
         """All ranks at once."""

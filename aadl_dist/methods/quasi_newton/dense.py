@@ -12,11 +12,12 @@ import torch
 from scipy.linalg.blas import dspmv, dspr, dspr2
 from scipy.linalg.lapack import dtrttp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from aadl_dist.distributed.collectives import Array
-from aadl_dist.distributed.exchange import Exchange, whole_shape
+from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.methods.quasi_newton.space import Part
-from aadl_dist.storage.shards import Shard, box_of, index_of
+from aadl_dist.storage.shards import Shard, part_of, whole_shape
 
 # With fewer weights, the full rule swells H at each step and overshoots in curved valleys.
 BROYDEN_FROM = 100
@@ -84,7 +85,7 @@ class Numbering:
 
     def __init__(self, ranks: Exchange, parts: Sequence[Part]) -> None:
         shards = [shard for part in parts for shard in part.bucket.shards]
-        said = [(s, [whole_shape(s).numel(), box_of(s.parameter), is_matrix(s)]) for s in shards]
+        said = [(s, [whole_shape(s).numel(), _position(s), is_matrix(s)]) for s in shards]
         self._parts, self._starts, self._counts, self.size = parts, {}, {}, 0
         self.tensors = self.matrices = 0
         for number, holders in ranks.census(said):
@@ -115,15 +116,12 @@ class Numbering:
             part.second.copy_(torch.from_numpy(whole[places]))
 
     def assemble(self, ranks: Exchange, blocks: Iterable[tuple[Shard, Tensor]]) -> Array:
-        """A matrix, from whole tensors' blocks and from the diagonals of this rank's entries."""
+        """Return a matrix of all weights, from each shard's block or diagonal."""
         matrix = np.zeros((self.size, self.size))
         for shard, block in blocks:
-            if block.ndim == 1:
-                places = self._places_of(shard)
-                matrix[places, places] = block.numpy(force=True) * self._counts[shard.number]
-            else:
-                span = slice(start := self._starts[shard.number], start + len(block))
-                matrix[span, span] = block.numpy(force=True)
+            places = self._places_of(shard)
+            index = (places, places) if block.ndim == 1 else np.ix_(places, places)
+            matrix[index] = block.numpy(force=True) * self._counts[shard.number]
         return _total(ranks, matrix)
 
     def _places_of_parts(self) -> list[tuple[np.ndarray, Array]]:
@@ -137,8 +135,16 @@ class Numbering:
         return self._places
 
     def _places_of(self, shard: Shard) -> np.ndarray:
-        whole = self._starts[shard.number] + np.arange(whole_shape(shard).numel())
-        return whole.reshape(whole_shape(shard))[index_of(box_of(shard.parameter))].ravel()
+        whole = torch.arange(whole_shape(shard).numel(), device="cpu").view(whole_shape(shard))
+        return self._starts[shard.number] + part_of(whole, shard.parameter).numpy().ravel()
+
+
+def _position(shard: Shard) -> list[int]:
+    """Ranks that agree on it hold the same entries."""
+    if not isinstance(parameter := shard.parameter, DTensor):
+        return []
+    pairs = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=False)
+    return [index for index, placement in pairs if not placement.is_replicate()]
 
 
 def is_matrix(shard: Shard) -> bool:

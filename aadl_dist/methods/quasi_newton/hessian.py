@@ -1,11 +1,10 @@
 """The inverse Hessian: limited for a large model, and dense for a small one."""
 
 import numpy as np
-from torch import Tensor
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.engine.step import Step
+from aadl_dist.methods.interface import Context
 from aadl_dist.methods.quasi_newton import limited
 from aadl_dist.methods.quasi_newton.constraints import Positives, units
 from aadl_dist.methods.quasi_newton.dense import Dense, Numbering, scales_of
@@ -13,7 +12,8 @@ from aadl_dist.methods.quasi_newton.guess import Guess, Strength
 from aadl_dist.methods.quasi_newton.limited import Pairs
 from aadl_dist.methods.quasi_newton.space import Part
 from aadl_dist.options import Options
-from aadl_dist.storage.vectors import Extras, Slots, Vectors
+from aadl_dist.storage.containers import Containers
+from aadl_dist.storage.vectors import Vectors, Workspace
 
 DENSE_LIMIT = 1500  # weights, about where a dense step begins to cost more than a limited one
 # A network's dense matrix starts from the whitening, once that has learnt from so many pairs. A fit
@@ -22,33 +22,31 @@ WHITENED_PAIRS = 60
 USUAL_RATE = 1e-3  # for an optimizer that has none
 
 
-class Workspace(Extras):
+class InverseHessian(Workspace):
     """All that goes with this rank's vectors. Its methods take the numbers that are saved."""
 
     def __init__(self, vectors: Vectors, options: Options) -> None:
         every = [Part(bucket) for bucket in vectors.buckets]
         self.parts = [part for part in every if part.bucket.size]
-        self.guess, self.positives = Guess(every, vectors.shards, options), Positives(every)
+        self.guess, self.positives = Guess(every), Positives(every)
         self._every, self.capacity = every, options.history_depth - 1
+        self.has_met: object = None  # the ranks' topology, once they have numbered the weights
         self._limit = DENSE_LIMIT if options.dense_limit is None else options.dense_limit
 
-    def slots(self) -> Slots:
-        flags = self.positives.slots()
-        return {key: slots | flags.get(key, {}) for key, slots in self.guess.slots().items()}
+    def containers(self) -> Containers:
+        flags = self.positives.containers()
+        return {key: each | flags.get(key, {}) for key, each in self.guess.containers.items()}
 
-    def tensors(self) -> list[Tensor]:
-        return self.guess.tensors()
-
-    def meet(self, step: Step, pairs: Pairs) -> None:
+    def meet(self, step: Context) -> None:
         """All ranks at once, before the first use."""
-        self.guess.owners.appoint(step.ranks, step.warn_once if pairs.count else None)
+        self.has_met = (step.ranks.topology,)
         self.positives.review(step.ranks, afresh=False)
         self._numbering = numbering = Numbering(step.ranks, self._every)
         is_network = numbering.matrices > 0 and numbering.tensors > 1
         self._whitened_pairs = min(WHITENED_PAIRS, numbering.size // 10) * is_network
         self._is_small = numbering.size <= self._limit
 
-    def least_units(self, step: Step) -> list[float]:
+    def least_units(self, step: Context) -> list[float]:
         """Each group's rate. In a small fit, a start that is smaller still, and not 0, counts."""
         rates = np.array([abs(float(group.get("lr") or USUAL_RATE)) for group in step.groups])
         if not self._is_small or self._whitened_pairs:

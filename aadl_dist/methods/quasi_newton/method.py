@@ -1,26 +1,30 @@
 """The step of "quasi_newton": capture the gradient, gather what it shows, move, and report."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from aadl_dist import objective
 from aadl_dist.distributed.collectives import Array
-from aadl_dist.engine.method import Method
-from aadl_dist.engine.step import Step
+from aadl_dist.methods.interface import Context, Method
 from aadl_dist.methods.quasi_newton import space
-from aadl_dist.methods.quasi_newton.hessian import Workspace
+from aadl_dist.methods.quasi_newton.closures import ClosureWatch
+from aadl_dist.methods.quasi_newton.hessian import InverseHessian
 from aadl_dist.methods.quasi_newton.solver import Progress, Solver
 from aadl_dist.methods.quasi_newton.space import MEASURED, WEIGHTS, Seen
+from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
 from aadl_dist.storage.shards import local_tensor
 from aadl_dist.storage.vectors import Vectors
 
 LASTING = 3  # steps without a finite gradient at the accepted point
-STEPS_PER_DRIFT_CHECK = 10
 # The columns of a rank's summary. The products of `Seen` come last.
-IS_READY, HAS_LOSS, LOSS, PENALTY, HELD, ROUNDING, PRODUCTS = range(7)
+IS_READY, EVALUATED, HAS_LOSS, LOSS, PENALTY, HELD, ROUNDING, PRODUCTS = range(8)
 
+FALL_BACK_ADVICE = "The optimizer now runs alone. acceleration_type='auto' would follow its path."
 WARNINGS = {
     "noisy": "aadl_dist: 'quasi_newton' needs a deterministic loss, but the gradient keeps "
     "changing while the weights are held, as on mini-batches or under dropout. The optimizer now "
@@ -43,38 +47,62 @@ WARNINGS = {
 
 
 class QuasiNewton(Method):
-    saved_as, State, shown = "quasi_newton", Progress, "accepted"
-    own_options, leaves_trials = ("tolerance", "dense_limit"), True
+    name, State = "quasi_newton", Progress
     state: Progress
 
     def __init__(self, options: Options) -> None:
-        _refuse_unsuitable(options)
         super().__init__(options)
         self.needs = space.needs(options.history_depth - 1)
+        self._closure = ClosureWatch()
+        self._has_evaluated: bool | None = False
+        self._has_written_trial = False  # in this step, before the closure
 
-    def allocate_extras(self, vectors: Vectors) -> Workspace:
-        return Workspace(vectors, self.options)
+    def make_workspace(self, vectors: Vectors, optimizer: Optimizer) -> InverseHessian:
+        return InverseHessian(vectors, self.options)
 
     def resume(self, vectors: Vectors) -> None:
         self.state.pairs.check(self.options.history_depth - 1)
-        vectors.extras.guess.owners.dismiss()
+        vectors.workspaces[self.name].guess.derive()
+
+    @property
+    def holds_trial(self) -> bool:
+        return self.state != Progress() and not self.state.is_parked
 
     def survives(self, error: Exception) -> bool:
-        """What Cholesky and `torch.distributions` raise outside their domains, at a trial point."""
+        """Cholesky and `torch.distributions` raise outside their domains, at a trial point."""
         is_numerical = isinstance(error, ArithmeticError | ValueError | RuntimeError)
-        return self.state.length > 0 and is_numerical and type(error) is not torch.OutOfMemoryError
+        is_trial = self._has_written_trial if self.state.is_parked else self.state.length > 0
+        return is_trial and is_numerical and type(error) is not torch.OutOfMemoryError
 
-    def before(self, step: Step) -> None:
-        if step.run.replicas.are_apart:
+    def before_closure(self, step: Context) -> None:
+        if step.ranks.is_one_replica and not step.sync_ranks.alone:
             raise ValueError(
                 "acceleration_type='quasi_newton' cannot be used with local_sgd, but these "
                 "replicas train apart: it needs one gradient of one loss at every step"
             )
-        if step.number <= self.options.wait_iterations or step.void_if_overflowed():
+        if step.number <= self.options.wait_iterations:
             return
-        step.note_identity()
+        work, state = self._work(step), self.state
+        is_edited = state.is_parked and any(part.differs_from_accepted() for part in work.parts)
+        are_parked, are_edited = step.ranks.all_gather([state.is_parked, is_edited]).T
+        if are_parked.all() and are_edited.any():
+            state.phase, state.line = "edited", None
+        elif are_parked.all() and state.length and step.closure:
+            self._has_written_trial, solver = True, self._solver(step)
+            for part in work.parts:
+                part.write(solver.point(part), spares_held=False)
+            step.publish()
+        if step.closure:
+            self._closure.before_closure(list(parameters_of(step.optimizer)))
+
+    def on_gradients(self, step: Context) -> None:
+        if step.number <= self.options.wait_iterations or self.state.phase == "handed over":
+            return
+        self._has_evaluated = step.closure is not None and self._closure.has_evaluated(
+            list(parameters_of(step.optimizer)), step.returned
+        )
         is_held, buckets = step.held_still(), step.buckets
-        for part in step.vectors.extras.parts if self.state.phase != "handed over" else ():
+        for part in self._work(step).parts:
             if part.bucket in buckets:
                 group = step.groups[part.bucket.group]
                 decay = objective.weight_decay(group)
@@ -84,32 +112,65 @@ class QuasiNewton(Method):
                 factor = objective.gradient_factor(step.optimizer, group)
                 part.capture(list(map(is_held, part.bucket.shards)), factor, decay)
 
-    def after(self, step: Step) -> None:
+    def at_iterate(self, step: Context) -> None:
         if step.number <= self.options.wait_iterations:
+            step.sync([])
             step.count("waiting", "warming up")
             return
-        work: Workspace = step.vectors.extras
-        solver = Solver(self.state, work, step, self.options.tolerance)
-        was_over = self.state.phase == "handed over"
+        solver, was_over = self._solver(step), self.state.phase == "handed over"
         with step.phase("quasi-Newton"):
             summary = np.zeros(PRODUCTS + MEASURED**2) if was_over else _summary(solver, step)
-            rows = step.sync(step.ranks, summary, step.number % STEPS_PER_DRIFT_CHECK == 0)
+            summary[EVALUATED] = {True: 1, None: 0, False: -1}[self._has_evaluated]
+            rows = step.sync(summary)
             if rows is not None and was_over:
-                step.count("noisy", "handed over")
+                step.count(self.state.cause, "handed over")
             elif rows is not None:
-                if not rows[:, IS_READY].all():
-                    work.meet(step, self.state.pairs)
-                seen = _gathered(rows)
-                self._report(step, solver.advance(seen), seen)
-            # After a restart, the next step begins at the weights as they were before this one.
-            for part in () if was_over else work.parts:
-                part.write(part.first if self.state.phase == "starting" else solver.point(part))
-            for part in work.parts if self.state.phase in ("starting", "handed over") else ():
+                self._advance(step, solver, rows)
+            if not was_over:
+                self._write_weights(solver)
+            for part in (
+                solver.work.parts if self.state.phase in ("starting", "handed over") else ()
+            ):
                 part.bucket.store_weights("accepted")
             step.publish()
 
-    def _report(self, step: Step, outcome: str, seen: Seen) -> None:
-        state, tally = self.state, step.run.tally
+    def clean_up(self, step: Context) -> None:
+        if self._has_written_trial:  # the step has raised, or has overflowed
+            for part in self._work(step).parts:
+                part.write(part.accepted, spares_held=False)
+        self._has_written_trial = False
+        if step.closure:
+            self._closure.after_step(list(parameters_of(step.optimizer)))
+
+    def report(self, vectors: Vectors) -> dict[str, Any]:
+        state, found = self.state, {"host_bytes": self.state.dense.triangle.nbytes}
+        if state.phase == "handed over":
+            return found | {"advice": FALL_BACK_ADVICE}
+        if state.phase == "starting":
+            return found
+        return found | {"loss": state.loss, "gradient_norm": state.gradient}
+
+    def _work(self, step: Context) -> InverseHessian:
+        return step.vectors.workspaces[self.name]
+
+    def _solver(self, step: Context) -> Solver:
+        work = self._work(step)  # which may restart the state
+        return Solver(self.state, work, step, self.options.tolerance)
+
+    def _advance(self, step: Context, solver: Solver, rows: Array) -> None:
+        state, seen, votes = self.state, _gathered(rows), rows[:, EVALUATED]
+        if not rows[:, IS_READY].all():
+            solver.work.meet(step)
+        # A closure that has raised leaves no gradient to tell by.
+        evaluates = bool(votes.min() >= 0 and (votes.any() or state.is_parked))
+        if state.is_parked and state.length and not (evaluates and self._has_written_trial):
+            outcome = "waiting"  # the gradient is not that of the trial point
+        else:
+            outcome = solver.advance(seen)
+        if evaluates and state.last_move and state.phase in ("converged", "stalled", "pushing"):
+            state.phase, state.line = "repeating", None  # the loop may yet clamp this point
+        # Only the loop can answer a push against its bounds.
+        state.is_parked = evaluates and state.phase not in ("starting", "pushing", "handed over")
         if not seen.is_finite:
             _forget_non_finite(step.optimizer)
         state.failures = state.failures + 1 if outcome == "non_finite" else 0
@@ -119,13 +180,21 @@ class QuasiNewton(Method):
             state.phase if state.phase in ("converged", "stalled", "handed over") else "descending"
         )
         step.count(outcome, "diverged" if state.failures else regime, state.length * state.norm)
-        is_known = state.phase not in ("starting", "handed over")
-        tally.loss, tally.gradient_norm = (state.loss, state.gradient) if is_known else (None, None)
+
+    def _write_weights(self, solver: Solver) -> None:
+        state, has_written, self._has_written_trial = self.state, self._has_written_trial, False
+        for part in solver.work.parts:
+            if state.is_parked or (has_written and state.phase in ("starting", "handed over")):
+                part.write(part.accepted, spares_held=not has_written)
+            else:
+                # After a restart, the next step begins at the weights as they were before this one.
+                part.write(part.first if state.phase == "starting" else solver.point(part))
 
 
-def _summary(solver: Solver, step: Step) -> Array:
+def _summary(solver: Solver, step: Context) -> Array:
     numbers, work = np.zeros(PRODUCTS + MEASURED**2), solver.work
-    numbers[:PENALTY] = work.guess.owners.serve(step.ranks), step.loss is not None, step.loss or 0
+    numbers[IS_READY] = work.has_met == (step.ranks.topology,)
+    numbers[HAS_LOSS:PENALTY] = step.loss is not None, step.loss or 0
     for part in work.parts:
         share = step.ranks.share(part.sharding)
         gram = share * solver.measure(part)
@@ -140,7 +209,7 @@ def _summary(solver: Solver, step: Step) -> Array:
 @np.errstate(all="ignore")
 def _gathered(rows: Array) -> Seen:
     sums = rows.sum(0)
-    _, losses, loss, penalty, held = sums[:ROUNDING].tolist()
+    losses, loss, penalty, held = sums[HAS_LOSS:ROUNDING].tolist()
     products, rounding = sums[PRODUCTS:].reshape(MEASURED, -1).tolist(), rows[:, ROUNDING].max()
     return Seen(products, loss / losses + penalty if losses else None, round(held), float(rounding))
 
@@ -152,18 +221,3 @@ def _forget_non_finite(optimizer: torch.optim.Optimizer) -> None:
             if isinstance(value, Tensor) and value.layout == torch.strided:
                 local = local_tensor(value)
                 local.masked_fill_(~local.isfinite(), 0)
-
-
-def _refuse_unsuitable(options: Options) -> None:
-    for name in ("store_each_nth", "frequency"):
-        if getattr(options, name) != 1:
-            options.refuse(name, None, "which learns from every step")
-    options.refuse("sync_frequency", 1, "which learns from every step")
-    if options.local_sgd:
-        options.refuse("local_sgd", None, "which needs one gradient of one loss at every step")
-    options.refuse("average", False, "whose loss has no noise to average away")
-    options.refuse("relaxation", 1, "which finds its own step length")
-    options.refuse("reg_acc", 0, "which solves no least squares")
-    if options.safeguard:
-        options.refuse("safeguard", None, "which judges each move by the next step")
-    options.refuse("compute_device", None, "which computes where its history is kept")

@@ -8,7 +8,8 @@ pushing      pinned entries are pushed outwards, to see whether the loop writes 
 converged    as repeating, until the gradient changes
 stalled      likewise, but the loss still falls towards where it is undefined
 handed over  the optimizer runs alone
-returning    from a trial point of an older format, whose line is not known
+edited       the loop has changed the point that was just accepted, as a clamp does
+returning    to the accepted point, from one that cannot be judged
 """
 
 import math
@@ -18,11 +19,11 @@ from typing import Literal
 from torch import Tensor
 
 from aadl_dist.distributed.collectives import Array
-from aadl_dist.engine.step import Step
+from aadl_dist.methods.interface import Context
 from aadl_dist.methods.quasi_newton import constraints
 from aadl_dist.methods.quasi_newton.constraints import Extent
 from aadl_dist.methods.quasi_newton.dense import Dense
-from aadl_dist.methods.quasi_newton.hessian import Workspace
+from aadl_dist.methods.quasi_newton.hessian import InverseHessian
 from aadl_dist.methods.quasi_newton.limited import Pairs
 from aadl_dist.methods.quasi_newton.search import Line, Trial
 from aadl_dist.methods.quasi_newton.space import (
@@ -58,6 +59,7 @@ Phase = Literal[
     "converged",
     "stalled",
     "handed over",
+    "edited",
     "returning",
 ]
 
@@ -83,6 +85,10 @@ class Progress:
     rates: list[float] = field(default_factory=list)  # each group's least unit
     held: int = 0
     has_pins: bool = False
+    # With a closure that evaluates the model, the weights wait at the accepted point between steps.
+    is_parked: bool = False
+    last_move: float = 0.0  # the length of the move that the last step accepted, if any
+    cause: str = "noisy"  # of a fall-back to the optimizer
     failures: int = 0  # steps in a row without a finite gradient
     # At the accepted point.
     loss: Signed | None = None
@@ -97,20 +103,16 @@ class Progress:
 
     @property
     def length(self) -> float:
-        """Of the trial point that the weights hold."""
+        """Of the trial point that is to be judged next."""
         is_trial = self.phase in ("searching", "testing", "pushing")
         return self.line.length if self.line and is_trial else 0.0
-
-    @property
-    def nbytes(self) -> int:
-        return self.dense.triangle.nbytes
 
 
 class Solver:
     """For one step. Each of its verdicts returns the outcome that `stats` counts."""
 
     def __init__(
-        self, state: Progress, work: Workspace, step: Step, tolerance: float | None
+        self, state: Progress, work: InverseHessian, step: Context, tolerance: float | None
     ) -> None:
         self.state, self.work, self._step, self._tolerance = state, work, step, tolerance
 
@@ -132,18 +134,29 @@ class Solver:
             self._forget()
         if seen.is_finite and (seen.held != state.held or not state.rates):
             state.rates = self.work.least_units(self._step)
+        last_move, state.last_move = state.last_move, 0.0
         if seen.is_finite and seen.held != state.held:
-            state.held, state.phase = seen.held, "starting"  # going back would move what is frozen
+            state.held = seen.held
+            if state.phase != "starting":
+                state.watch.note_repeat(self._step.number, agrees=False)
+            if state.watch.finds_noise:
+                return self._hand_over("noisy")
+            # Going back to the accepted point would move what is frozen, unless we put it here.
+            state.phase = "returning" if state.is_parked and state.length else "starting"
         if state.phase == "pushing":
             return self._judge_push(seen)
         # A clamp takes back at most the move. A longer edit stands, and counts as a new loss.
-        move = 1.5 * state.length * state.norm + self._resolution * seen.norm(WEIGHTS)
+        move = 1.5 * (last_move if state.phase == "edited" else state.length * state.norm)
+        move += self._resolution * seen.norm(WEIGHTS)
         if (
             state.phase not in ("starting", "returning")
             and seen.is_finite
             and seen.norm(EDIT) > move
         ):
             return self._judge_repeat(seen, was_edited=True)
+        if state.phase == "edited" and seen.is_finite:
+            self._accept_edited(seen, is_edited=True)
+            return self._propose()
         if state.line and state.phase == "searching":
             return self._judge_trial(state.line, seen)
         if state.line and state.phase == "testing":
@@ -228,7 +241,7 @@ class Solver:
     def _judge_repeat(self, seen: Seen, was_edited: bool = False) -> str:
         state, watch, phase = self.state, self.state.watch, self.state.phase
         if phase == "returning":
-            state.phase = "repeating"
+            state.phase, state.line = "repeating", None
             return "waiting"
         if not seen.is_finite:
             return "non_finite"
@@ -258,19 +271,25 @@ class Solver:
         if state.stop:
             state.stop.moved += length * state.size
         row = pairs.claim_row(self.work.capacity) if seen.curves_upwards else None
-        for part in self.work.parts:
-            if row is not None:
+        if row is not None:
+            for part in self.work.parts:
                 part.remember(row, self._pinned(part))
-            if is_edited:
-                constraints.pin_edited(part, self._direction(part), self.point(part))
-            part.move_rows[pairs.spare].add_(part.accepted - part.first)
-        state.has_pins |= is_edited
-        self._accept(seen)
+        self._accept_edited(seen, is_edited)
+        state.last_move = seen.norm(S)
         if row is not None:
             state.stiffness = max(seen.norm(Y) / seen.norm(S), 0.8 * state.stiffness)
             pairs.note(seen.norm(Y), lowest=length * (1 - seen.dot(G, S) / seen.dot(S, Y)))
             s_b_s = None if is_edited else -length * seen.dot(S, G_ACCEPTED)
             self.work.learn(self._step.ranks, pairs, state.dense, state.rates, s_b_s)
+
+    def _accept_edited(self, seen: Seen, is_edited: bool) -> None:
+        """Accept the weights. Entries that the loop has written back are at their bounds."""
+        for part in self.work.parts:
+            if is_edited:
+                constraints.pin_edited(part, self._direction(part), self.point(part))
+            part.move_rows[self.state.pairs.spare].add_(part.accepted - part.first)
+        self.state.has_pins |= is_edited
+        self._accept(seen)
 
     def _propose(self) -> str:
         state, watch, is_blind = self.state, self.state.watch, not self.state.pairs.rows
@@ -368,7 +387,7 @@ class Solver:
         self.state.pairs, self.state.dense.scale = Pairs(self.state.pairs.spare), 0.0
 
     def _hand_over(self, cause: str) -> str:
-        self.state.phase, self.state.line = "handed over", None
+        self.state.phase, self.state.line, self.state.cause = "handed over", None, cause
         return cause
 
     def _direction(self, part: Part) -> Tensor:

@@ -87,7 +87,7 @@ class Part:
     def capture(self, held: list[bool], factor: float, penalty: float) -> None:
         """The weights, and the gradient of what is minimised."""
         self.held, self.penalty = held, penalty
-        sources = [*self.bucket.parameters(), *map(_whole_gradient, self.bucket.shards)]
+        sources = [*self.bucket.weights(), *map(_whole_gradient, self.bucket.shards)]
         torch._foreach_copy_([*self.firsts, *self.seconds], sources)
         if factor != 1:
             self.second.mul_(factor)
@@ -155,12 +155,15 @@ class Part:
         self.accepted.copy_(self.first)
         self.gradient.copy_(self.second)
 
-    def write(self, values: Tensor) -> None:
-        """Set the weights that are not held."""
+    def differs_from_accepted(self) -> bool:
+        pairs = zip(self.bucket.weights(), self.bucket.views("accepted"), strict=True)
+        return not all(torch.equal(weight, known.to(weight.device)) for weight, known in pairs)
+
+    def write(self, values: Tensor, spares_held: bool = True) -> None:
         if values is not self.first:
             self.first.copy_(values)
-        weights, views = self.bucket.parameters(), self.firsts
-        if any(self.held):
+        weights, views = self.bucket.weights(), self.firsts
+        if spares_held and any(self.held):
             weights, views = (
                 [t for t, h in zip(x, self.held, strict=True) if not h] for x in (weights, views)
             )

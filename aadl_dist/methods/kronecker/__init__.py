@@ -1,1 +1,0 @@
-"""Whitening matrices by Kronecker factors, for "preconditioned" and "quasi_newton"."""

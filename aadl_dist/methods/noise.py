@@ -1,0 +1,112 @@
+"""Telling mini-batches from a deterministic loss, so that "auto" can choose its method.
+
+The gradients of a deterministic loss follow from the last few, even where the optimizer
+oscillates: that is the model that Anderson's method fits. Fresh noise cannot be predicted. So the
+test is the share of the newest gradient's square that its predecessors leave unexplained.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from aadl_dist.distributed.collectives import Array
+from aadl_dist.methods.interface import Context, Path, Switch
+from aadl_dist.storage.containers import Containers
+from aadl_dist.storage.matrices import Matrix, is_matrix, sample_of, scratch_container
+from aadl_dist.storage.vectors import Vectors, Workspace
+
+GRADIENTS, ENTRIES = 5, 256  # that are sampled of each matrix
+# Before the first iterate is stored, so that a noisy run never allocates Anderson's history.
+FIRST_TEST = 9
+SYNCS_PER_TEST = 5
+# The path changes once the unexplained share passes the first upwards, or the second downwards.
+NOISY, SMOOTH = 0.1, 0.03
+# Kinks and chaos make a deterministic gradient hard to predict too, yet jumps still pay there. So
+# a run that has kept a jump within this many strides stays smooth.
+RECENT_JUMP = 10
+
+
+class Samples(Workspace):
+    """A few entries of the newest gradients of each matrix."""
+
+    def __init__(self, vectors: Vectors) -> None:
+        self.rings: list[tuple[Matrix, Tensor]] = []
+        self._containers: Containers = {}
+        for matrix in filter(is_matrix, map(Matrix.of, vectors.shards)):
+            container = scratch_container(matrix, 0, GRADIENTS, ENTRIES)
+            width = min(container.capacity // GRADIENTS, ENTRIES, matrix.size)
+            ring = torch.zeros(GRADIENTS, width, device=matrix.shard.device, dtype=torch.float32)
+            container.contents.append(ring)
+            self.rings.append((matrix, ring))
+            self._containers[id(matrix.shard.parameter)] = {"gradients": container}
+
+    def containers(self) -> Containers:
+        return self._containers
+
+
+class NoiseTest(Switch):
+    name = "noise"
+
+    def make_workspace(self, vectors: Vectors, optimizer: Optimizer) -> Samples:
+        return Samples(vectors)
+
+    def on_gradients(self, step: Context) -> None:
+        steps_left = step.schedule.stored_at + step.stride - step.number
+        next_sync = step.schedule.attempts // self.options.sync_frequency + 1
+        is_near = steps_left < GRADIENTS and (step.stride < GRADIENTS or _is_due(step, next_sync))
+        if not (is_near or 0 <= FIRST_TEST - step.number < GRADIENTS):
+            return
+        groups = {bucket.group for bucket in step.buckets}
+        for matrix, ring in step.vectors.workspaces[self.name].rings:
+            if matrix.shard.group in groups:
+                gradient = matrix.view(matrix.shard.gradient())
+                ring[step.number % GRADIENTS].copy_(sample_of(gradient[None], ring.shape[1])[0])
+
+    def judge(self, step: Context) -> Path:
+        path, sync = step.schedule.path, step.schedule.attempts // self.options.sync_frequency
+        is_first = step.number == FIRST_TEST < step.stride and not step.ranks.is_one_replica
+        if not (is_first or (step.is_sync and step.number >= FIRST_TEST and _is_due(step, sync))):
+            return path
+        ranks, order = step.sync_ranks, (step.number + 1 + np.arange(GRADIENTS)) % GRADIENTS
+        rings = step.vectors.workspaces[self.name].rings
+        total = np.zeros((GRADIENTS, GRADIENTS))
+        for (matrix, _), ring in zip(rings, _on_host([ring for _, ring in rings]), strict=True):
+            gram = ring[order] @ ring[order].T
+            # Each matrix has an equal say, unless it has missed a gradient.
+            if np.isfinite(gram).all() and gram.diagonal().all():
+                total += ranks.share(matrix.shard.sharding) * gram / gram.trace()
+        moved_at = step.schedule.moved_at
+        jumps_pay = moved_at > 0 and step.number - moved_at < RECENT_JUMP * step.stride
+        rows = ranks.all_gather([*total.ravel(), jumps_pay])
+        share = unexplained_share(rows[:, :-1].sum(0).reshape(total.shape))
+        if share is None:
+            return "smooth" if path == "unknown" else path
+        if path == "noisy":
+            return "noisy" if share > SMOOTH else "smooth"
+        return "noisy" if share > NOISY and not rows[:, -1].any() else "smooth"
+
+
+def unexplained_share(gram: Array) -> float | None:
+    """Return the share of the last vector's square that is orthogonal to the others, if any.
+
+    It eliminates entry by entry, which every host rounds alike, as a LAPACK solve need not.
+    """
+    squares = gram.diagonal()
+    for index in range(len(gram) - 1):
+        if gram[index, index] > 1e-10 * squares[index]:
+            gram = gram - np.outer(gram[index], gram[index]) / gram[index, index]
+    return float(gram[-1, -1] / squares[-1]) if squares[-1] else None
+
+
+def _is_due(step: Context, sync: int) -> bool:
+    """The second sync is early enough to catch noise that the first gradients' mean has hidden."""
+    return step.schedule.path == "unknown" or sync == 2 or sync % SYNCS_PER_TEST == 0
+
+
+def _on_host(rings: list[Tensor]) -> list[Array]:
+    """Read all in one transfer."""
+    if not rings:
+        return []
+    joined = torch.cat([ring.to(rings[0].device) for ring in rings], 1).numpy(force=True)
+    return np.split(joined.astype(float), np.cumsum([ring.shape[1] for ring in rings])[:-1], 1)

@@ -1,0 +1,210 @@
+"""Whitening the steps of some matrices of one shape. Nothing here waits for a device."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aadl_dist.methods.preconditioner import factor
+from aadl_dist.methods.preconditioner.factor import Factor, lengths, unit
+from aadl_dist.options import Options
+from aadl_dist.storage.checksums import bits_of
+from aadl_dist.storage.containers import Container
+from aadl_dist.storage.matrices import COLUMNS, ROWS, STACK, Matrix, sample_of, scratch_container
+from aadl_dist.storage.shards import Shard, real_view
+
+CHANGES = 4  # that the factors learn from at a refresh
+ITERATES, ENTRIES = 4, 1024  # that the relaxation samples of each weight
+SAMPLES = ITERATES + 1  # the last is of the newest stored iterate
+# A loop that writes a weight may be projecting it, and a whitened step would then end at another
+# point. So the optimizer's own steps stand, until this many have passed without a write.
+PAUSE = 50
+SURGE = 3  # a gradient this many times its usual size
+# Capping the length of rare steps biases the result, as with rare classes in tiny batches. So the
+# whitening fades out as outliers grow from the first size to the second, and slowly comes back.
+OUTLIERS, OUTLIER_DECAY = (3.0, 6.0), 0.998
+
+
+class Notes(NamedTuple):
+    """One number for each matrix. All start at 0."""
+
+    checksum: Tensor  # of the weights as the last step left them
+    pause: Tensor  # steps that are left of it
+    usual_gradient: Tensor  # running means of norms
+    usual_step: Tensor
+    usual_whitened: Tensor
+    outlier: Tensor  # the recent peak of a whitened step's length, over what its own foretold
+    cosine: Tensor  # of successive steps
+    surges: Tensor  # steps since the last refresh at which most gradients surged
+
+
+class Plan(NamedTuple):
+    """What one matrix keeps. Those that agree on `forms` can share a batch."""
+
+    matrix: Matrix
+    forms: tuple[factor.Form, factor.Form, int]  # of both sides, and the sampled entries
+    containers: dict[str, Container]
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Plan":
+        (rows, of_rows), (columns, of_columns) = (factor.plan(matrix, s) for s in (ROWS, COLUMNS))
+        notes = scratch_container(matrix, len(Notes._fields), SAMPLES, ENTRIES)
+        room = notes.capacity // (matrix.shape[STACK] or 1) - len(Notes._fields)
+        entries = max(min(room // SAMPLES, ENTRIES, matrix.shape[ROWS] * matrix.shape[COLUMNS]), 0)
+        named = {"row_covariance": of_rows, "column_covariance": of_columns, "notes": notes}
+        named |= {f"step{index}": Container.like(matrix.shard) for index in range(CHANGES)}
+        return cls(matrix, (rows, columns, entries), {k: c for k, c in named.items() if c})
+
+
+class Batch:
+    def __init__(self, plans: Sequence[Plan], options: Options) -> None:
+        self.plans, self.matrices = plans, [plan.matrix for plan in plans]
+        shard, (stack, *sides) = self.matrices[0][:2]
+        self.group, self.sharding, self.size = shard.group, shard.sharding, self.matrices[0].size
+        wide = torch.promote_types(shard.dtype, torch.float32)
+        self._zero, count = torch.zeros((), dtype=wide, device=shard.device), len(plans) * stack
+        *forms, entries = plans[0].forms
+        self.rows, self.columns = (Factor(count, form, self._zero) for form in forms)  # type: ignore[arg-type]
+        # They wait for the refresh as steps, and not as sums, because a checkpoint can reshard a
+        # step. A covariance needs few digits.
+        self._changes = torch.zeros(
+            (CHANGES, count, *sides),
+            dtype=options.history_dtype or torch.bfloat16,
+            device=options.history_device or shard.device,
+        )
+        numbers = self._zero.new_zeros(count, len(Notes._fields))
+        self.notes = Notes(*numbers[:, :, None, None].unbind(1))
+        samples = self._zero.new_zeros(count, SAMPLES, entries)
+        self.iterates, self._stored = samples[:, :ITERATES], samples[:, ITERATES]
+        self._start: Tensor | None = None
+        for index, plan in enumerate(plans):
+            contents = {
+                "row_covariance": [self.rows.covariance],
+                "column_covariance": [self.columns.covariance],
+                "notes": [numbers, samples],
+                **{f"step{row}": [change] for row, change in enumerate(self._changes)},
+            }
+            for name, container in plan.containers.items():
+                container.contents.extend(t.narrow(0, index * stack, stack) for t in contents[name])
+
+    def remember_start(self, decay: float | Tensor, loss_scale: Tensor | None) -> Tensor:
+        """Before the optimizer steps. Return whether each gradient surges, as 1, or 0 or -1."""
+        gradients, usual = self._stack(_dense_gradient), self.notes.usual_gradient
+        # 0 / 0 marks the entries without a gradient, which stay as the optimizer leaves them.
+        self._start = torch.addcdiv(self._weights(), self._zero, gradients)
+        if isinstance(decay, Tensor) or decay:
+            self._start.mul_(1 - decay)
+        size = lengths(gradients) if loss_scale is None else lengths(gradients) / loss_scale
+        size.nan_to_num_(0.0, 0.0, 0.0)
+        earlier = torch.where(usual > 0, usual, size)
+        torch.lerp(earlier, torch.minimum(size, 2 * earlier), 0.05 * size.sign(), out=usual)
+        return (size - SURGE * earlier).sign_().mul_(size.sign())
+
+    def notice_writes(self, follows_iterate: bool) -> None:
+        """Pause the matrices that the loop has written since the last step.
+
+        A write after a stored iterate may be an outer step, as in a hand-written DiLoCo, which is
+        harmless. Unlike a clamp, a mask or a cap on a norm, that makes some entries grow.
+        """
+        known = self.notes.checksum
+        is_written = (self._checksums() != known) & (known != 0)
+        if follows_iterate:
+            growth = self._sample().abs() - self._stored.abs()
+            is_written &= ((growth < 0).any(1) & ~(growth > 0).any(1)).view_as(is_written)
+        self.notes.pause.sub_(1).clamp_(min=0).masked_fill_(is_written, PAUSE)
+
+    def note_weights(self, is_iterate: bool) -> None:
+        self._start = None
+        self.notes.checksum.copy_(self._checksums())
+        if is_iterate:
+            self._stored.copy_(self._sample())
+
+    def take_step(self, overflow: Tensor | None) -> Tensor | None:
+        """Return what the optimizer has just done, if it was given gradients."""
+        start, self._start = self._start, None
+        if start is None:
+            return None
+        step = torch.sub(self._weights(), start, out=start).nan_to_num_(0.0, 0.0, 0.0)
+        return step if overflow is None else step.mul_(overflow.to(step.device) == 0)
+
+    def record(self, step: Tensor, row: int, is_second: bool) -> None:
+        """Keep the first of two successive steps, and then the change between them.
+
+        A change has no mean, so a steady direction is not whitened away.
+        """
+        direction = unit(step)
+        if is_second:
+            previous = self._changes[row].to(direction)
+            cosine = torch.linalg.vecdot(direction.flatten(1), previous.flatten(1))
+            self.notes.cosine.lerp_(cosine.view(-1, 1, 1), 0.4)
+            direction.sub_(previous)
+        self._changes[row].copy_(direction)
+
+    def learn(self, changes: int) -> None:
+        """Each side sees what the other has left, or a few loud directions would be all."""
+        for row in reversed(range(changes)):  # the oldest first
+            change = self._changes[row].to(self._zero)
+            self.rows.learn(self.columns.whiten(change.mT).mT)
+            self.columns.learn(self.rows.whiten(change).mT)
+
+    def correct(self, step: Tensor, relaxation: Tensor) -> Tensor:
+        """Replace the optimizer's step by the whitened one. Return the difference.
+
+        Wherever the result is not finite, the optimizer's step stands.
+        """
+        notes, whitened = self.notes, self.rows.whiten(self.columns.whiten(step.mT).mT)
+        whitened = step.sign().abs_().mul_(whitened)
+        length, whitened_length = lengths(step), lengths(whitened).nan_to_num_(0.0, 0.0, 0.0)
+        excess = (whitened_length / length * notes.usual_step / notes.usual_whitened).nan_to_num_(
+            0, 0
+        )
+        torch.maximum(notes.outlier * OUTLIER_DECAY, excess, out=notes.outlier)
+        trust = ((OUTLIERS[1] - notes.outlier) / (OUTLIERS[1] - OUTLIERS[0])).clamp_(0, 1)
+        weight = torch.where(notes.usual_whitened > 0, 0.1, 1.0).to(length)
+        notes.usual_step.lerp_(length, weight)
+        notes.usual_whitened.lerp_(whitened_length, weight)
+        # The usual ratio, but never a longer step than the optimizer's: unsteady runs diverge.
+        scale = torch.minimum(notes.usual_step / notes.usual_whitened, length / whitened_length)
+        trust.masked_fill_(notes.pause > 0, 0)
+        difference = whitened.mul_(scale * relaxation * trust).addcmul_(step, trust, value=-1)
+        difference.nan_to_num_(0.0, 0.0, 0.0)
+        for matrix, part in zip(self.matrices, difference.chunk(len(self.matrices)), strict=True):
+            real_view(matrix.shard.parameter).add_(part.reshape(matrix.shard.shape))
+        return difference
+
+    def sample_weights(self) -> None:
+        self.iterates.copy_(self.iterates.roll(-1, 1))
+        self.iterates[:, -1] = self._sample()
+
+    def _sample(self) -> Tensor:
+        return sample_of(self._weights(), self.iterates.shape[2])
+
+    def _weights(self) -> Tensor:
+        return self._stack(lambda shard: real_view(shard.parameter))
+
+    def _stack(self, tensor_of: Callable[[Shard], Tensor]) -> Tensor:
+        """It may alias the tensors."""
+        parts = [matrix.view(tensor_of(matrix.shard)) for matrix in self.matrices]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self._zero.dtype)
+
+    def _checksums(self) -> Tensor:
+        bits = bits_of(self._weights()).view(len(self.notes.checksum), 1, -1)
+        low, high = (
+            bits.sum(2, keepdim=True, dtype=torch.int32).view(torch.int16).float().split(1, 2)
+        )
+        return torch.add(high, low, alpha=251).add_(0.5)  # exact in float32, and never 0
+
+
+def has_dense_gradient(shard: Shard) -> bool:
+    """Replicas must agree on which entries are 0, and the terms of a partial sum need not."""
+    gradient = shard.parameter.grad
+    if gradient is None:
+        return shard.has_gradient
+    return gradient.layout == torch.strided and not shard.has_partial_gradient
+
+
+def _dense_gradient(shard: Shard) -> Tensor:
+    if has_dense_gradient(shard):
+        return shard.gradient()
+    return torch.zeros(shard.shape, dtype=shard.dtype, device=shard.device)

@@ -1,0 +1,52 @@
+"""Which weights are preconditioned."""
+
+import inspect
+from typing import Any
+
+from torch.optim import Optimizer
+
+from aadl_dist.distributed.exchange import is_flat
+from aadl_dist.storage.matrices import Matrix, is_matrix
+
+# The classes whose `step` is a direction plus a weight decay, by package. Other optimizers may
+# keep their own weights, as schedule-free ones do, or project them. Muon and SOAP whiten already.
+KNOWN_STEPS = {
+    "torch": {
+        *("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam"),
+        *("RMSprop", "Adagrad", "Adadelta", "Adafactor"),
+    },
+    "deepspeed": {"FusedAdam", "DeepSpeedCPUAdam"},
+    "apex": {"FusedAdam"},
+    "bitsandbytes": {"Optimizer8bit"},
+    "torchao": {"_AdamBase"},
+    "transformers": {"AdamW", "Adafactor"},
+}
+
+
+def obstacle(matrix: Matrix, optimizer: Optimizer) -> str | None:
+    """Return why this weight takes the optimizer's own steps, as a key of `report.OBSTACLES`."""
+    asked = choice_of(optimizer.param_groups[matrix.shard.group])
+    if asked is False:
+        return "exempt"
+    if is_flat(matrix.shard):
+        return "flat_shard"
+    if not is_matrix(matrix):
+        return "no_matrix"
+    if getattr(matrix.shard.parameter, "manifold", None) is not None:
+        return "manifold"
+    return None if asked or _is_known(optimizer) else "unknown_optimizer"
+
+
+def choice_of(group: dict[str, Any]) -> bool | None:
+    choice = group.get("precondition")
+    if not isinstance(choice, bool | None):
+        raise TypeError(
+            f"'precondition' in a parameter group must be True, False or None, got {choice!r}"
+        )
+    return choice
+
+
+def _is_known(optimizer: Optimizer) -> bool:
+    step = inspect.unwrap(type(optimizer).step)
+    package, owner = step.__module__.partition(".")[0], step.__qualname__.rpartition(".")[0]
+    return owner in KNOWN_STEPS.get(package, ())

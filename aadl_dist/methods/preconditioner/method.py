@@ -1,0 +1,203 @@
+"""When the preconditioner learns, what the ranks exchange, and what it reports.
+
+Each rank whitens the rows that it holds. At a refresh, the ranks gather the relaxation's evidence
+and add up the covariances of the columns. No other step communicates or waits for a device.
+"""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from aadl_dist.methods.interface import Context, Method
+from aadl_dist.methods.preconditioner.batch import CHANGES, Batch, Plan, has_dense_gradient
+from aadl_dist.methods.preconditioner.eligibility import choice_of, obstacle
+from aadl_dist.methods.preconditioner.relaxation import (
+    EVIDENCE,
+    Relaxation,
+    count_surges,
+    evidence_of,
+)
+from aadl_dist.objective import decoupled_decay
+from aadl_dist.options import Options
+from aadl_dist.storage.containers import Containers
+from aadl_dist.storage.matrices import COLUMNS, ROWS, Matrix, in_batches
+from aadl_dist.storage.vectors import Vectors, Workspace
+
+# The steps of the first refreshes, whose lessons change the factors most, and the later period.
+FIRST_REFRESHES, REFRESH_PERIOD = (2, 8), 20
+# The columns of what a rank tells the others at a refresh, after the relaxation's evidence.
+SURGES, SQUARED_LENGTH, BATCHES = range(EVIDENCE, EVIDENCE + 3)
+
+
+@dataclass
+class Progress:
+    relaxation: Relaxation = field(default_factory=Relaxation)
+    has_factors: bool = False  # whether any rank had a matrix at the last refresh
+    length: float = 0.0  # of the change that it made to that step
+
+
+class Batches(Workspace):
+    def __init__(self, vectors: Vectors, optimizer: Optimizer) -> None:
+        matrices = [Matrix.of(shard) for shard in vectors.shards]
+        obstacles = [obstacle(matrix, optimizer) for matrix in matrices]
+        self.obstacles = Counter(filter(None, obstacles))
+        plans = [Plan.of(m) for m, found in zip(matrices, obstacles, strict=True) if not found]
+        batches = in_batches(plans, lambda plan: plan.matrix, lambda plan: plan.forms)
+        self.every = [Batch(members, vectors.options) for members in batches]
+        self.filled = [batch for batch in self.every if batch.size]
+        self.sparse: set[int] = set()  # the numbers of shards whose last gradient was sparse
+        self._plans = plans
+
+    def containers(self) -> Containers:
+        return {id(plan.matrix.shard.parameter): plan.containers for plan in self._plans}
+
+    def derived(self) -> list[Tensor]:
+        return [side.root for batch in self.every for side in (batch.rows, batch.columns)]
+
+    def shared_covariances(self) -> list[tuple[list[Any], Tensor]]:
+        """Return each with the groups that hold its other samples, in the order of the weights."""
+        return [
+            (plan.matrix.groups_cutting(across), plan.containers[name].contents[0])
+            for plan in self._plans
+            for name, across in (("row_covariance", COLUMNS), ("column_covariance", ROWS))
+            if name in plan.containers
+        ]
+
+
+class Preconditioner(Method):
+    name, State = "preconditioner", Progress
+    state: Progress
+
+    def __init__(self, options: Options, waits_for_noise: bool) -> None:
+        super().__init__(options)
+        self._waits_for_noise = waits_for_noise
+        self._votes: dict[Any, list[tuple[Batch, Tensor]]] = defaultdict(list)
+
+    def make_workspace(self, vectors: Vectors, optimizer: Optimizer) -> Batches:
+        return Batches(vectors, optimizer)
+
+    def resume(self, vectors: Vectors) -> None:
+        _renew_roots(vectors.workspaces[self.name])
+
+    def on_gradients(self, step: Context) -> None:
+        if step.number <= self.options.wait_iterations:
+            return
+        batches, groups = self._batches(step), {bucket.group for bucket in step.buckets}
+        follows_iterate = step.stride > 1 and step.schedule.stored_at == step.number - 1
+        loss_scale = getattr(step.optimizer, "grad_scale", None)
+        with step.phase("precondition"):
+            for batch in (batch for batch in batches.filled if batch.group in groups):
+                group, shards = step.groups[batch.group], [m.shard for m in batch.matrices]
+                dense = list(map(has_dense_gradient, shards))
+                for shard, is_dense in zip(shards, dense, strict=True):
+                    if not is_dense and shard.has_gradient:
+                        batches.sparse.add(shard.number)
+                if any(dense) and choice_of(group) is not False:
+                    batch.notice_writes(follows_iterate)
+                    vote = batch.remember_start(decoupled_decay(step.optimizer, group), loss_scale)
+                    self._votes[batch.sharding, vote.device].append((batch, vote))
+
+    def after_step(self, step: Context) -> None:
+        if (age := step.number - self.options.wait_iterations) <= 0:
+            step.count("waiting", "starting")
+            return
+        batches, state = self._batches(step), self.state
+        acts = state.has_factors and (step.schedule.path == "noisy" or not self._waits_for_noise)
+        steps_left, spacing, changes = _place(age)
+        row, is_first = divmod(steps_left, spacing)
+        overflow, lengths = getattr(step.optimizer, "found_inf", None), {}
+        with step.phase("precondition"):
+            for votes in self._votes.values():
+                count_surges(votes)
+            for batch in batches.filled:
+                if (own_step := batch.take_step(overflow)) is None:
+                    continue
+                if row < changes and is_first <= 1:
+                    batch.record(own_step, row, is_second=not is_first)
+                if acts:
+                    difference = batch.correct(own_step, state.relaxation.now(batch))
+                    if not steps_left:
+                        lengths[batch] = difference.norm()
+            if not steps_left:
+                self._refresh(step, changes, lengths)
+        if acts:
+            step.publish()
+            step.count("jump", "preconditioning", state.length)
+        elif age > FIRST_REFRESHES[0] and not self._waits_for_noise:
+            step.count("no_matrix", "off")
+
+    def clean_up(self, step: Context) -> None:
+        for batch, _ in (vote for votes in self._votes.values() for vote in votes):
+            batch.note_weights(step.stores)
+        self._votes.clear()
+
+    def report(self, vectors: Vectors) -> dict[str, Any]:
+        batches: Batches = vectors.workspaces[self.name]
+        found, acted_on = batches.obstacles.copy(), 0
+        for batch in batches.filled:
+            pauses = batch.notes.pause.view(len(batch.matrices), -1).any(1).tolist()
+            for matrix, is_paused in zip(batch.matrices, pauses, strict=True):
+                is_sparse = matrix.shard.number in batches.sparse
+                found.update(["sparse"] if is_sparse else ["written"] if is_paused else [])
+                acted_on += not (is_sparse or is_paused)
+        return {
+            "preconditioned": acted_on,
+            "not_preconditioned": dict(found),
+            "relaxation": self.state.relaxation.factor,
+        }
+
+    def _batches(self, step: Context) -> Batches:
+        return step.vectors.workspaces[self.name]
+
+    def _refresh(self, step: Context, changes: int, lengths: dict[Batch, Tensor]) -> None:
+        batches, relaxation = self._batches(step), self.state.relaxation
+        is_due = relaxation.is_due(step.number, REFRESH_PERIOD)
+        mine, numbers = np.zeros(BATCHES + 1), []
+        for batch in batches.filled:
+            if is_due:
+                batch.sample_weights()
+            surges = batch.notes.surges
+            others = torch.stack([surges.max(), lengths.get(batch, surges.new_zeros(()))])
+            numbers.append(torch.cat([evidence_of(batch), others]))
+            surges.zero_()
+        read = torch.stack([n.to(numbers[0]) for n in numbers]).tolist() if numbers else []
+        for batch, (*evidence, surged, length) in zip(batches.filled, read, strict=True):
+            share = step.ranks.share(batch.sharding)
+            mine += [*np.multiply(share, evidence), 0, share * length * length, 1]
+            mine[SURGES] = max(mine[SURGES], surged)
+        rows = step.ranks.all_gather(mine)
+        relaxation.back_off(float(rows[:, SURGES].max()))
+        if is_due:
+            relaxation.sampled_at = step.number
+            relaxation.update(rows[:, :EVIDENCE].sum(0), step.learning_rate_share)
+        length = math.sqrt(rows[:, SQUARED_LENGTH].sum())
+        self.state.length = length if math.isfinite(length) else 0.0
+        self.state.has_factors = bool(rows[:, BATCHES].any())
+
+        for batch in batches.every:
+            batch.rows.keep_own_share()
+            batch.columns.keep_own_share()
+            if not all(matrix.shard.number in batches.sparse for matrix in batch.matrices):
+                batch.learn(changes)
+        step.ranks.add_up(batches.shared_covariances())
+        _renew_roots(batches)
+
+
+def _renew_roots(batches: Batches) -> None:
+    for batch in batches.filled:
+        batch.rows.refresh()
+        batch.columns.refresh()
+
+
+def _place(age: int) -> tuple[int, int, int]:
+    """Return the steps until the next refresh, and the spacing and number of its changes."""
+    end = next((n for n in FIRST_REFRESHES if n >= age), age + -age % REFRESH_PERIOD)
+    start = max(end - REFRESH_PERIOD, 0, *(n for n in FIRST_REFRESHES if n < end))
+    spacing = max((end - start) // CHANGES, 2)
+    return end - age, spacing, min((end - start) // spacing, CHANGES)

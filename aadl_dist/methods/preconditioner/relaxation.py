@@ -1,0 +1,71 @@
+"""One factor on the length of all whitened steps.
+
+It is Anderson's history in miniature: each rank keeps a sample of four iterates, and the ranks
+gather the cosines of their residuals. The best length is near where those stop agreeing.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from aadl_dist.distributed.collectives import Array
+from aadl_dist.methods.preconditioner.batch import Batch
+from aadl_dist.methods.preconditioner.factor import TINY
+
+LARGEST = 4.0
+GAIN = 2.0  # of its logarithm, per unit of cosine
+LEAK = 0.1  # towards 1, or a faint agreement would drive a long run to the limit
+# Iterates lie this share of the steps so far apart, so the length of the run does not matter.
+SPACING = 0.2
+BACK_OFF = 0.8  # at each step at which most gradients surge
+EVIDENCE = 3  # numbers
+
+
+@dataclass
+class Relaxation:
+    factor: float = 1.0
+    sampled_at: int = 0  # the step of the newest iterate
+
+    def is_due(self, step: int, refresh_period: int) -> bool:
+        spacing = max(refresh_period, SPACING * self.sampled_at) - refresh_period / 2
+        return not self.sampled_at or step - self.sampled_at >= spacing
+
+    def now(self, batch: Batch) -> Tensor:
+        """Return the factor on the device, cut by surges at once: a refresh would be too late."""
+        return torch.pow(BACK_OFF, batch.notes.surges).mul_(self.factor).clamp_(min=1)
+
+    def back_off(self, surges: float) -> None:
+        self.factor = max(self.factor * BACK_OFF**surges, 1.0)
+
+    def update(self, evidence: Array, learning_rate_share: float) -> None:
+        """Follow the `evidence` of all ranks."""
+        matrices, agreement, zigzag = evidence.tolist()
+        if not matrices:
+            return
+        # Long residuals hide a zigzag of single steps, as under RMSprop.
+        change = (agreement + min(zigzag, 0.0)) / matrices - LEAK * math.log(self.factor)
+        if learning_rate_share < 0.5:  # it must not undo the user's decay
+            change = min(change, 0.0)
+        self.factor = min(max(self.factor * math.exp(GAIN * change), 1.0), LARGEST)
+
+
+def evidence_of(batch: Batch) -> Tensor:
+    """Return how many matrices have moved, and the sums of their two kinds of cosine."""
+    # The residual in between is left out, because momentum correlates neighbours.
+    older, _, newest = batch.iterates.diff(dim=1).unbind(1)
+    older, newest = (r / r.norm(dim=1, keepdim=True).add_(TINY) for r in (older, newest))
+    cosines = torch.linalg.vecdot(older, newest).nan_to_num_(0.0, 0.0, 0.0)
+    counts = batch.iterates[:, 0].any(1) & (cosines != 0) & (batch.notes.pause.flatten() == 0)
+    terms = torch.stack([torch.ones_like(cosines), cosines, batch.notes.cosine.flatten()])
+    return terms.mul_(counts).sum(1)
+
+
+def count_surges(votes: Sequence[tuple[Batch, Tensor]]) -> None:
+    """Count a step at which most gradients surge, among batches that have the same replicas."""
+    ballots = torch.cat([vote.flatten() for _, vote in votes])
+    has_surged = (ballots.sum() >= 0) & ballots.any()
+    for batch, _ in votes:
+        batch.notes.surges.add_(has_surged)

@@ -1,0 +1,124 @@
+""" "auto" preconditions under noise, jumps on a smooth path, and changes over in mid-run."""
+
+import io
+from unittest import mock
+
+import pytest
+import torch
+from problems import Run, adam, assert_same, flat, regression
+from torch import nn
+
+from aadl_dist import accelerate, averaged_weights, stats
+from aadl_dist.methods.anderson.history import Rings
+
+
+def train(run, steps, noisy):
+    """`noisy(step)` says whether that step sees a mini-batch."""
+    inputs, targets = regression()
+    for step in steps:
+        rows = torch.randperm(120, generator=torch.Generator().manual_seed(step))
+        rows = rows[:8] if noisy(step) else slice(None)
+        run.data = inputs[rows], targets[rows]
+        run.train(1)
+    run.data = inputs, targets
+    return run
+
+
+def build(**options):
+    return Run(optimizer=adam, store_each_nth=None, **options)
+
+
+def test_a_smooth_run_is_the_one_without_a_preconditioner():
+    run = build().train(120)
+    assert_same(run.weights, build(precondition=False).train(120).weights)
+    assert run.stats.jumps > 3 and not run.stats.preconditioned
+
+
+@pytest.mark.parametrize("noisy_first", [True, False])
+def test_it_changes_over_gains_on_both_sides_and_resumes_exactly(noisy_first):
+    def noisy(step):
+        return (step < 250) == noisy_first
+
+    run, plain, regimes = build(), build(plain=True), []
+    for span in (range(5), range(5, 203), range(203, 245), range(245, 600)):
+        resumed = train(build().load(run.save()), span, noisy)
+        assert_same(train(run, span, noisy).weights, resumed.weights)
+        assert run.loss() <= train(plain, span, noisy).loss()
+        regimes.append(run.stats.regime == "preconditioning")
+    assert regimes[2:] == [noisy_first, not noisy_first]
+
+
+def test_under_noise_it_never_holds_or_saves_more_than_5_copies():
+    torch.manual_seed(0)
+    weight = torch.zeros(512, 768, requires_grad=True)
+    optimizer = accelerate(torch.optim.SGD([weight], 0.1))
+    for _ in range(23):
+        weight.grad = torch.randn_like(weight)
+        optimizer.step()
+        assert stats(optimizer).history_bytes < 5 * weight.nbytes
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    assert file.tell() < 5 * weight.nbytes and stats(optimizer).preconditioned == 1
+
+
+def test_without_room_for_the_history_it_says_so_and_goes_on_plainly():
+    with (
+        mock.patch.object(Rings, "__init__", side_effect=[MemoryError, None]),
+        pytest.warns(RuntimeWarning, match="no memory for the method"),
+    ):
+        run = build().train(60)
+    assert_same(run.weights, build(plain=True).train(60).weights)
+
+
+@pytest.mark.parametrize("kind", ["auto", "identity"])
+def test_the_average_helps_at_a_high_learning_rate_and_is_the_raw_weights_at_0(kind):
+    run = Run(
+        optimizer=lambda p: torch.optim.Adam(p, 0.03), acceleration_type=kind, store_each_nth=None
+    )
+    raw = train(run, range(300), lambda _: True).loss()
+    with averaged_weights(run.optimizer):
+        assert run.loss() < raw
+    run.optimizer.param_groups[0]["lr"], weights = 0.0, run.weights
+    with averaged_weights(run.optimizer):
+        assert_same(run.weights, weights)
+
+
+def test_a_layer_that_is_frozen_on_and_off_keeps_its_history():
+    run = build(acceleration_type="preconditioned")
+    for step in range(60):
+        run.model[0].requires_grad_(step % 2 == 0)
+        train(run, [step], lambda _: True)
+    raw = flat(run.model[0].parameters())
+    with averaged_weights(run.optimizer):
+        assert not torch.equal(flat(run.model[0].parameters()), raw)
+    assert run.stats.preconditioned == 2 and not run.stats.skipped["short_history"]
+
+
+@pytest.mark.parametrize("both", [True, False])
+def test_weights_that_another_optimizer_steps_too_do_not_jump(both):
+    torch.manual_seed(0)
+    trunk = nn.Sequential(nn.Linear(5, 8), nn.Tanh()).double()
+    heads = [nn.Sequential(trunk, nn.Linear(8, 1).double()) for _ in range(2)]
+    runs = [
+        Run(head, adam, plain=plain) for head, plain in zip(heads, (False, not both), strict=True)
+    ]
+    for run in runs * 40:
+        run.train(1)
+    assert (runs[0].stats.jumps, runs[0].stats.regime) == (0, "written")
+
+
+@pytest.mark.parametrize("kind", ["auto", "preconditioned", "quasi_newton", "outer_nesterov"])
+@pytest.mark.parametrize("hooks_first", [True, False])
+def test_methods_run_between_the_users_hooks(kind, hooks_first):
+    run = Run(plain=True)
+    masked, clamped = run.model[0].weight, run.model[2].weight
+    start, options = masked[0].clone(), {"acceleration_type": kind}
+    if not hooks_first:
+        accelerate(run.optimizer, **options)
+    run.optimizer.register_step_pre_hook(lambda *_: (masked.grad[0].zero_(), None)[1])
+    run.optimizer.register_step_post_hook(lambda *_: clamped.data.clamp_(min=0))
+    if hooks_first:
+        accelerate(run.optimizer, **options)
+    for _ in range(60):
+        assert run.train(1).model[2].weight.min() >= 0
+    assert_same(masked[0], start)
+    assert run.stats.jumps
