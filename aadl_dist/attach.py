@@ -13,9 +13,8 @@ from aadl_dist.checkpoint.hooks import Hooks
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.loading import load
 from aadl_dist.checkpoint.saving import save_everything
-from aadl_dist.distributed.layouts import layout_of
+from aadl_dist.distributed.layouts import layout_of, taken_over
 from aadl_dist.distributed.layouts.base import Update
-from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.engine.step import Closure, begin_step
 from aadl_dist.engine.takeover import Takeover
@@ -37,7 +36,7 @@ class Attachment:
     """All that `accelerate` adds to an optimizer. It refers to the optimizer only weakly."""
 
     def __init__(self, optimizer: Optimizer, options: Options, wrappers: list[Any]) -> None:
-        layout = under_deepspeed(layout_of(optimizer, options.model), [*wrappers, options.model])
+        layout = taken_over(layout_of(optimizer, options.model), [*wrappers, options.model])
         self.ledger, self._calls = Ledger(), itertools.count()
         self.run = Run(layout, slots_for(options), options)
         self._hooks = Hooks(self.run, self.ledger)
@@ -56,7 +55,7 @@ class Attachment:
         parameters = run.layout.groups[0]["params"] if run.layout.groups else None
         if run.phase is Phase.STARTING or parameters is not self._first_parameters:
             self._first_parameters = parameters
-            run.notice_deepspeed()
+            run.notice_takeover()
         if run.layout.loads_past_hooks:
             self._hooks.take_over()
         return run.layout.begin_step(lambda: begin_step(run, closure))

@@ -1,18 +1,27 @@
 """Reading an optimizer's parameter groups."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 LONGEST_MEMORY = 1000
+# A layout enters an optimizer's parameters here if its framework takes them out between steps.
+HIDDEN_PARAMETERS: WeakKeyDictionary[Optimizer, list[list[Tensor]]] = WeakKeyDictionary()
+
+
+def parameters_by_group(optimizer: Optimizer) -> list[list[Tensor]]:
+    hidden = HIDDEN_PARAMETERS.get(optimizer) if HIDDEN_PARAMETERS else None
+    return hidden or [group["params"] for group in optimizer.param_groups]
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return itertools.chain.from_iterable(parameters_by_group(optimizer))
 
 
 def named_momenta(optimizer: Optimizer) -> list[float]:

@@ -35,6 +35,12 @@ def callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(None))
 
 
+def state_dict_being_set() -> dict[str, Any]:
+    """Return what `set_optimizer_state_dict` was given, if that is among the callers."""
+    frames = (frame for frame in callers() if frame.f_code.co_name == "_load_optim_state_dict")
+    return next((frame.f_locals["state_dict"] for frame in frames), {})
+
+
 def before_any_forward(action: Callable[[nn.Module], object]) -> RemovableHandle:
     """An optimizer does not know its modules, so a trial and a resume have to watch them all."""
     hook = torch.compiler.disable(lambda module, _: action(module) and None)

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 import torchvision
+from gpt.model import GPT
 from torch import Tensor, nn
 
 from aadl_dist import accelerate, stats
 from aadl_dist.methods.preconditioner.method import REFRESH_PERIOD
+from benchmarks.noisy_tasks import loss_on
 from benchmarks.ranks import run_on_ranks
 from benchmarks.reporting import Row
 from trainer.models import build
@@ -36,11 +38,12 @@ class Idle(torch.optim.Optimizer):
 
 def seconds(action: Callable[[], Any], device: str = "cpu") -> float:
     wait = torch.get_device_module(device).synchronize
+    clock = time.process_time if device == "cpu" else time.perf_counter
     wait()
-    start = time.perf_counter()
+    start = clock()
     action()
     wait()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def memory(field: str, device: str) -> int:
@@ -71,7 +74,9 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
         optimizer = Idle(parameters)
         dtype = torch.bfloat16 if variant == "bfloat16" else None
         kind = variant if variant in ("anderson", "identity", "outer_nesterov") else "auto"
-        return accelerate(optimizer, kind, store_each_nth=1, history_dtype=dtype)
+        return accelerate(
+            optimizer, kind, store_each_nth=1, history_dtype=dtype, precondition=False
+        )
 
     @torch.no_grad()
     def descend() -> None:
@@ -126,29 +131,39 @@ def tiny_step(kind: str | None) -> float:
     return mean([seconds(step) for _ in range(300)][1:])
 
 
-def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
-    """Our time over the rest of a training step, at batch 128, in one period of the refresh.
+def _model_and_batch(name: str) -> tuple[nn.Module, Tensor, Tensor]:
+    """The cost does not depend on the data, so random pixels and bytes stand in for real ones."""
+    if name == "GPT":
+        tokens = torch.randint(256, (32, 129))
+        return GPT(6, 256, 4, 128), tokens[:, :-1], tokens[:, 1:]
+    model = build(Namespace(model=name, image_size=32, weights=None), classes=10)
+    return model, torch.randn(128, 3, 32, 32), torch.randint(10, (128,))
 
-    The cost does not depend on the pixels, so random ones stand in for CIFAR-10's.
-    """
-    model = build(Namespace(model=name, image_size=32, weights=None), classes=10).to(device)
-    images, labels = (
-        torch.randn(128, 3, 32, 32, device=device),
-        torch.randint(10, (128,), device=device),
+
+def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
+    """Return the default's time over the rest of a training step, in one period of the refresh."""
+    model, inputs, targets = (part.to(device) for part in _model_and_batch(name))
+    optimizer: torch.optim.Optimizer = (
+        torch.optim.AdamW(model.parameters(), 1e-3)
+        if name == "GPT"
+        else torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4)
     )
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=5e-4)
 
     def backward(count: int) -> None:
         optimizer.zero_grad()
-        batch = torch.randperm(128)[:count]
-        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        batch = torch.randperm(len(inputs))[:count]
+        loss_on(model, inputs[batch], targets[batch]).backward()
 
-    forward, plain = (
-        median(seconds(a, device) for _ in range(3))
-        for a in (partial(backward, 128), optimizer.step)
-    )
-    accelerate(optimizer, "preconditioned")
-    ours = [(backward(2), seconds(optimizer.step, device))[1] for _ in range(2 * REFRESH_PERIOD)]  # type: ignore[func-returns-value]
+    def timed_step() -> float:
+        backward(2)
+        return seconds(optimizer.step, device)
+
+    forward = median(seconds(partial(backward, len(inputs)), device) for _ in range(3))
+    plain = median(timed_step() for _ in range(5))
+    accelerate(optimizer)
+    ours = [timed_step() for _ in range(2 * REFRESH_PERIOD)]
+    if stats(optimizer).regime != "preconditioning":
+        raise RuntimeError(f"the timed steps were not preconditioned:\n{stats(optimizer)}")
     return (mean(ours[REFRESH_PERIOD:]) - plain) / (forward + plain)
 
 
@@ -161,8 +176,8 @@ def preconditioning_memory(shapes: Shapes, device: str, _rank: int) -> Row:
             weight.grad = torch.randn_like(weight)
         before, size = reset_peak(device), sum(weight.nbytes for weight in weights)
         optimizer = accelerate(torch.optim.SGD(weights, 0.01), "preconditioned", store_each_nth=1)
-        optimizer.step()
-        optimizer.step()
+        for _ in range(3):
+            optimizer.step()
     return {
         "kept": stats(optimizer).history_bytes / size,
         "peak": (memory("VmHWM", device) - before) / size,
@@ -198,7 +213,10 @@ def run(device: str) -> dict[str, list[Row]]:
             {kind: median(times[kind] / times[None] for times in tiny) for kind in kinds}
         ],
         '"preconditioned": % added to a training step': [
-            {name: 100 * measure(preconditioning_overhead, name) for name in ("small", "resnet18")}
+            {
+                name: 100 * measure(preconditioning_overhead, name)
+                for name in ("small", "resnet18", "GPT")
+            }
         ],
         '"preconditioned": extra copies of the parameters': [
             {"model": name} | measure(preconditioning_memory, shapes)

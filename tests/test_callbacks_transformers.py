@@ -151,10 +151,17 @@ def test_a_bfloat16_model_resumes_exactly_and_a_trainer_can_train_again(tmp_path
     launch(1, job)
 
 
-def test_the_optimizer_that_deepspeed_builds(tmp_path):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_optimizer_that_deepspeed_builds(stage, tmp_path):
     def job():
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-        config = {"zero_optimization": {"stage": 2}, "train_micro_batch_size_per_gpu": "auto"}
+        config = {
+            "zero_optimization": {
+                "stage": stage,
+                "stage3_gather_16bit_weights_on_model_save": True,
+            },
+            "train_micro_batch_size_per_gpu": "auto",
+        }
         config["gradient_clipping"] = 0.0
 
         def run(*arguments, **settings):

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from problems import Run, adam, assert_same, network, sgd, with_idle_parts
+from problems import Run, adam, assert_same, network, sgd, through_file, with_idle_parts
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -190,11 +190,35 @@ def test_resume_is_exact_when_a_layer_that_was_just_frozen_loses_its_entries():
     assert_same(resumed.load(saved).train(30).weights, unbroken.train(30).weights)
 
 
-def test_a_flattened_state_dict_gets_a_warning():
-    run, options = Run(optimizer=adam).train(9), StateDictOptions(flatten_optimizer_state_dict=True)
-    saved = get_optimizer_state_dict(run.model, run.optimizer, options=options)
-    with pytest.warns(RuntimeWarning, match="flatten_optimizer_state_dict"):
-        set_optimizer_state_dict(run.model, run.optimizer, saved, options=options)
+@pytest.mark.parametrize("kind", ["auto", "preconditioned"])
+@pytest.mark.parametrize("model_first", [True, False])
+def test_a_flattened_state_dict_resumes_exactly(kind, model_first):
+    """With one optimizer for each part of the model, in one dict, as in torchtitan."""
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def build():
+        model = network()
+        parts = (adam(part.parameters()) for part in (model[:2], model[2:]))
+        kinds = kind, "identity"
+        return [Run(model, part, acceleration_type=k) for part, k in zip(parts, kinds, strict=True)]
+
+    def train(runs, steps):
+        for run in runs * steps:
+            run.train(1)
+        return runs[0].weights
+
+    unbroken, resumed = build(), build()
+    train(unbroken, 15)
+    model, saved = resumed[0].model, {}
+    for run in unbroken:
+        saved |= get_optimizer_state_dict(run.model, run.optimizer, options=options)
+    weights, saved = through_file(unbroken[0].model.state_dict()), through_file(saved)
+    model.load_state_dict(weights if model_first else model.state_dict())
+    for run in resumed:
+        set_optimizer_state_dict(model, run.optimizer, saved, options=options)
+    model.load_state_dict(weights)
+    assert_same(train(resumed, 12), train(unbroken, 12))
+    assert resumed[0].stats == unbroken[0].stats and resumed[0].stats.jumps
 
 
 def test_loading_onto_another_device_leaves_step_on_the_host():

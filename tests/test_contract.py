@@ -129,6 +129,13 @@ def test_after_reset_history_the_run_is_a_fresh_one(kind, stop):
     assert_goes_on_alike(run, Run(network(seed=5), acceleration_type=kind))
 
 
+def test_a_reset_leaves_no_untried_point(kind):
+    run = Run(acceleration_type=kind).train(12)
+    expected = flat(shown(run).values()) if kind == "quasi_newton" else run.weights
+    reset_history(run.optimizer)
+    assert_same(run.weights, expected)
+
+
 def test_memory_does_not_grow_after_the_first_step(kind):
     run = Run(acceleration_type=kind).train(1)
     assert run.stats.history_bytes >= run.train(30).stats.history_bytes >= run.weights.nbytes

@@ -3,14 +3,11 @@
 import importlib
 import json
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from example_runner import GPT, launch, metrics, train
 from gpt import model
-
-import aadl_dist
 
 RUN = "--steps 8 --warm-up 2 --eval-every 4 --lr 0.02"
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs GPUs there")
@@ -52,26 +49,22 @@ def test_a_stopped_run_resumes_exactly(layout, text):
     ("layout", "method"),
     [("deepspeed3", "auto"), pytest.param("local-fsdp2", "outer_nesterov", marks=needs_fsdp)],
 )
-def test_without_acceleration_a_layout_resumes_and_trains_as_one_process_does(layout, method, text):
+def test_a_layout_with_checkpoints_of_its_own_resumes_exactly(layout, method, text):
     if layout == "deepspeed3":
         # DeepSpeed's engine needs it. Once here, instead of in every forked rank.
         importlib.import_module("torch._inductor.compile_fx")
 
-    def without_acceleration(_rank):
-        aadl_dist.accelerate = lambda *_, **__: None
-        aadl_dist.stats = lambda _: SimpleNamespace(as_metrics=dict)
-        if layout == "deepspeed3":
+    def prepare(_rank):
+        if method == "auto":
             # A faster all_reduce, which would take a compiler and half a minute to build.
             sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
+    ranks, layout = (2, layout) if layout == "deepspeed3" else (4, f"{layout} --shard-size 2")
     # In new processes each time, since DeepSpeed keeps the first process group that it sees.
-    for command in ("--max-steps 2", "--resume"):
-        flags = f"{RUN} --steps 4 --layout {layout} {command}"
-        train(GPT, text, flags, ranks=2, prepare=without_acceleration)
-    assert [path.name for path in text.parent.glob("out/*/step-*")] == ["step-000000004"]
-    train(GPT, text, f"{RUN} --steps 4 --eval-every 2 --output one", prepare=without_acceleration)
-    expected = metrics(text.with_name("one"))[-1]
-    assert metrics(text.with_name("out"), method)[-1] == pytest.approx(expected, rel=1e-4)
+    for command in ("--max-steps 4", "--resume", "--output unbroken"):
+        train(GPT, text, f"{RUN} --layout {layout} {command}", ranks=ranks, prepare=prepare)
+    assert [path.name for path in text.parent.glob("out/*/step-*")] == ["step-000000008"]
+    assert metrics(text.with_name("out"), method) == metrics(text.with_name("unbroken"), method)
 
 
 def test_bad_input_is_named(text):

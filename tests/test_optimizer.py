@@ -85,7 +85,10 @@ def test_closures(style, options):
         assert run.optimizer.step(closure=closure) is returned[index]
     if not options:
         assert (len(returned), run.stats.jumps) == (20, 7)
+    elif style == "none" and "safeguard" not in options:
+        assert (len(returned), run.stats.jumps > 3) == (20, True)
     elif style == "none":
+        assert run.stats.regime == "off"
         assert run.stats.skipped["no_loss"] >= 7
         assert_same(run.weights, Run(plain=True).train(20).weights)
     else:

@@ -177,3 +177,24 @@ def test_a_jump_cannot_overflow_float16():
         weight.grad = torch.full_like(weight, -1024)
         optimizer.step()
     assert weight.tolist() == [65504] * 4
+
+
+@pytest.mark.parametrize("kind", ["auto", "anderson", "quasi_newton"])
+@pytest.mark.parametrize("with_closure", [False, True])
+def test_a_tensor_that_is_given_a_gradient_without_requiring_one_is_accelerated(kind, with_closure):
+    weight, slopes = torch.zeros(3, dtype=torch.float64), torch.linspace(0.01, 0.05, 3)
+    optimizer = accelerate(torch.optim.SGD([weight], 1.0), kind, store_each_nth=1)
+
+    def closure():
+        weight.grad = slopes * (weight - 1)
+
+    for _ in range(40):
+        optimizer.step(closure) if with_closure else (closure(), optimizer.step())
+        optimizer.zero_grad()
+    assert (weight - 1).abs().max() < 0.05  # the plain run is 0.67 away
+
+
+def test_quasi_newton_refuses_a_sparse_parameter_by_name():
+    weight = nn.Parameter(torch.eye(3).to_sparse())
+    with pytest.raises(ValueError, match=r"quasi_newton.*sparse layout"):
+        accelerate(torch.optim.SGD([weight], 0.1), "quasi_newton")

@@ -1,22 +1,17 @@
 """Putting our keys into an optimizer's state dict, and lifting them out again."""
 
-import warnings
 import weakref
 from typing import Any
 
 from torch.optim import Optimizer
 
-from aadl_dist.checkpoint.format import HEADER, Entry, ours, theirs
+from aadl_dist.checkpoint.format import HEADER, PREFIX, Entry, ours, theirs
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.loading import load
 from aadl_dist.checkpoint.saving import save_entries, save_header
 from aadl_dist.engine.run import Run
 from aadl_dist.optimizers import parameters_of
-
-NO_HEADER_WARNING = (
-    "aadl_dist: the history and the average restart, because the state dict arrived without them. "
-    "Either it is a plain optimizer's, or flatten_optimizer_state_dict=True has dropped them."
-)
+from aadl_dist.workarounds import state_dict_being_set
 
 
 class Hooks:
@@ -101,7 +96,7 @@ class Hooks:
 
     def _strip(self, whole: Optimizer, state_dict: Entry) -> Entry:
         """Lift our keys out, or torch would cast them to the parameter's dtype."""
-        state, groups = state_dict["state"], state_dict["param_groups"]
+        state, groups = _with_dropped_keys(state_dict["state"], state_dict["param_groups"])
         keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
         entries = [
             ours(state.get(keys.get(id(p))))
@@ -110,13 +105,6 @@ class Hooks:
         # Otherwise torch refuses the checkpoint, and `_finish_load` never comes to release it.
         if [len(g["params"]) for g in groups] == [len(g["params"]) for g in whole.param_groups]:
             self._taken = (groups[0].get(HEADER) if groups else None, entries)
-        # Names for keys, and no header: that is what torch rebuilds from a flattened state dict.
-        if (
-            groups
-            and HEADER not in groups[0]
-            and any(isinstance(key, str) for key in keys.values())
-        ):
-            warnings.warn(NO_HEADER_WARNING, RuntimeWarning, stacklevel=2)
         stripped = {key: theirs(entry) if ours(entry) else entry for key, entry in state.items()}
         return {**state_dict, "state": stripped, "param_groups": [theirs(g) for g in groups]}
 
@@ -126,7 +114,7 @@ class Hooks:
         taken, self._taken = self._taken, (None, [])
         self._purge()
         self._run.layout.note_load()
-        self._run.notice_deepspeed()
+        self._run.notice_takeover()
         self._load(*taken)
 
     def _load(self, header: str | None, entries: list[Entry]) -> None:
@@ -143,6 +131,20 @@ class Hooks:
                     del entry[key]
             for parameter in [p for p, entry in optimizer.state.items() if entry == {}]:
                 del optimizer.state[parameter]
+
+
+def _with_dropped_keys(state: Entry, groups: list[Entry]) -> tuple[Entry, list[Entry]]:
+    """From a flattened state dict, torch passes on only the keys that the live optimizer has."""
+    names = groups[0]["params"] if groups and HEADER not in groups[0] else []
+    flattened = state_dict_being_set() if names and isinstance(names[0], str) else {}
+    if (header := flattened.get(f"param_groups.{names and names[0]}.{HEADER}")) is None:
+        return state, groups
+    state = dict(state)
+    for key, value in flattened.items():
+        owner, _, name = key.removeprefix("state.").rpartition(".")
+        if name.startswith(PREFIX) and owner in state:
+            state[owner] = state[owner] | {name: value}
+    return state, [groups[0] | {HEADER: header}, *groups[1:]]
 
 
 def _weakly(method: Any) -> Any:

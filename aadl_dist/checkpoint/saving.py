@@ -19,7 +19,6 @@ from aadl_dist.checkpoint.format import (
     cuts_of,
 )
 from aadl_dist.checkpoint.ledger import Ledger
-from aadl_dist.distributed.layouts.fsdp import is_flattened
 from aadl_dist.engine.buffers import as_text
 from aadl_dist.engine.memory import NoRoomForHistory
 from aadl_dist.engine.run import Run
@@ -94,6 +93,8 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
     outlines = memory.outline_of(vectors.shards, absent, layout).containers() if absent else {}
     beside_parameters = run.options.history_device is not None and _is_loading_full_state()
 
+    rigid = {id(s.parameter) for s in vectors.shards if s.flat and s.flat.is_rigid}
+
     def entry(parameter: Tensor) -> Entry:
         (average,) = containers[id(parameter)][run.slots.shown].contents
         device = parameter.device if beside_parameters else average.device
@@ -105,8 +106,7 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
                 tensors[SHOWN] = tensors[shown]
             weights = raw.weights[id(parameter)].to(local_tensor(tensors[shown])).contiguous()
             tensors[shown] = shaped_like(parameter, weights)
-        if is_flattened(parameter):
-            # FSDP1 gathers a parameter's state in one buffer, of one dtype.
+        if id(parameter) in rigid:
             tensors = {name: tensor.to(parameter.dtype) for name, tensor in tensors.items()}
         tensors = {name: map_local(t, partial(_export, device)) for name, t in tensors.items()}
         memory.note_export(tensors[CHECKSUMS], vectors)

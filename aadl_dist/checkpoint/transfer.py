@@ -47,9 +47,10 @@ def _take_mean(run: Run) -> None:
     if not run.replicas.is_local_sgd:
         raise ValueError("mean must be False unless the ranks train apart, as with local_sgd=True")
     run.memory.note_frozen(run.layout)
-    vectors, mean = run.open_vectors(run.clock.steps), run.replicas.topology.collectives.mean
+    vectors, mean = run.open_vectors(run.clock.steps), run.replicas.topology.counterparts.mean
     run.monitor.watch(parameters_of(run.layout.local_optimizer))  # this write is our own
     average_replicas(vectors, run.layout, run.replicas.topology)
+    run.layout.publish()
     for _, statistic in sorted(statistics_of(run.options.model).items()):
         statistic.copy_(mean(statistic))
     run.average.update(vectors, run.average.weight(run.learning_rate_share()), None)
@@ -59,7 +60,7 @@ def _meet_replicas(run: Run, caller: str) -> Topology:
     if run.options.distributed is False:
         raise RuntimeError(f"{caller} must communicate, but the optimizer has distributed=False")
     if run.phase is Phase.STARTING:
-        run.notice_deepspeed()
+        run.notice_takeover()
     topology = run.shake_hands()
     if topology.lone_ranks and not topology.collectives.alone:
         if run.phase is Phase.STARTING:

@@ -179,11 +179,15 @@ class Collectives:
             ) from error
 
 
+def timeout_of(group: Any) -> Any:
+    backend = group._get_backend(group._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", None)
+
+
 def _private_group(group: Any) -> Any:
     """Gloo, whose timeouts can be caught. The user's own group where gloo cannot start."""
     if group not in _private_groups:
-        backend = group._get_backend(group._device_types[0])
-        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+        timeout = timeout_of(group)
         # MPI's has neither a timeout nor a store to meet through.
         _private_groups[group] = timeout and _start_gloo(group, timeout * TIMEOUT_SHARE)
     return _private_groups[group] or group

@@ -9,27 +9,35 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from aadl_dist.distributed.collectives import Collectives
+from aadl_dist.distributed.collectives import Array, Collectives
 from aadl_dist.distributed.layouts.base import Sharding
-from aadl_dist.distributed.layouts.fsdp import is_flattened
 from aadl_dist.distributed.topology import Topology
 from aadl_dist.storage.shards import Shard
 
 
 class Exchange:
-    """Without a topology, a replica that acts on its own between the syncs of local SGD."""
+    """Some ranks that work together. Without a topology, this rank alone."""
 
-    def __init__(self, topology: Topology | None = None, trains_apart: bool = False) -> None:
+    def __init__(
+        self, topology: Topology | None, is_local_sgd: bool = False, is_one_replica: bool = False
+    ) -> None:
         self.topology = topology
         self.collectives = collectives = topology.collectives if topology else Collectives()
-        self.alone, self.is_first, self.rank = (
-            collectives.alone,
-            collectives.is_first,
-            collectives.rank,
-        )
-        self.train_apart = trains_apart and not self.alone  # they have just been averaged
-        self.is_one_replica = topology is None
-        self.all_gather, self.mean = collectives.all_gather, collectives.mean
+        self.alone, self.is_first = collectives.alone, collectives.is_first
+        self.rank, self.all_gather = collectives.rank, collectives.all_gather
+        self.train_apart = is_local_sgd and not self.alone  # they have just been averaged
+        self.is_one_replica = is_one_replica  # of local SGD, between two syncs
+        # Over the ranks that hold the same shard in the replicas of local SGD.
+        self.mean = (topology.counterparts if topology else collectives).mean
+
+    @property
+    def replicas(self) -> int:
+        """How many copies of the model local SGD trains."""
+        return len(self.topology.counterparts.ranks) if self.topology else 1
+
+    def replicas_agree(self, rows: Array) -> bool:
+        """Return whether the replicas of local SGD have gathered the same numbers."""
+        return self.topology is None or bool((rows == rows[self.topology.first_counterparts]).all())
 
     def share(self, sharding: Hashable) -> float:
         """How much an element counts in a sum over ranks: 1 / its number of copies."""
@@ -85,5 +93,5 @@ def _spacing(group: Any) -> int:
 
 
 def is_flat(shard: Shard) -> bool:
-    """Whether a wrapper has cut it without regard to its shape, as FSDP1 and DeepSpeed do."""
-    return cast(Sharding, shard.sharding).is_flat or is_flattened(shard.parameter)
+    """Return whether it was cut without regard to the weights' shapes."""
+    return shard.flat is not None

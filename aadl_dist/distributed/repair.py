@@ -74,20 +74,21 @@ def copy_from_first(layout: Layout, topology: Topology, model: nn.Module | None)
     topology.unequal_steps = False
 
 
-def start_as_one(layout: Layout, collectives: Collectives) -> bool:
+def start_as_one(layout: Layout, topology: Topology) -> bool:
     """Give all replicas the first one's weights if theirs are unrelated, and say so."""
     parameters = [
         p for p in parameters_of(layout.global_optimizer) if p.is_floating_point() or p.is_complex()
     ]
-    weights = [real_view(parameter) for parameter in parameters]
+    weights, collectives = [real_view(p) for p in parameters], topology.counterparts
     lengths = [[float((w - collectives.mean(w)).norm()), float(w.float().norm())] for w in weights]
-    spreads, sizes = collectives.all_gather(lengths).max(0).T
+    spreads, sizes = topology.collectives.all_gather(lengths).max(0).T
     # What is equal, such as a frozen base or a norm layer's ones, says nothing of the rest.
     differing = spreads > EQUAL * sizes
     if not np.linalg.norm(spreads[differing]) > UNRELATED * np.linalg.norm(sizes[differing]):
         return False
     for parameter in parameters:
         overwrite(parameter, from_first(collectives, local_tensor(parameter), [collectives.ranks]))
+    layout.publish()
     return True
 
 

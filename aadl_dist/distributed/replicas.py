@@ -17,9 +17,11 @@ from aadl_dist.distributed.topology import (
     check_cooperation,
     collectives_for,
     group_for,
+    have_drifted,
 )
+from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
-from aadl_dist.storage.checksums import DIGEST_MODULUS
+from aadl_dist.storage.checksums import fingerprint
 from aadl_dist.storage.vectors import Vectors
 
 Warn = Callable[[str], None]
@@ -35,6 +37,7 @@ class Relations:
     began_equal: bool = False  # all ranks were replicas at the first step
     found_apart: bool = False  # local SGD has switched itself on
     bytes_exchanged: int = 0
+    began_featureless: bool = False  # each tensor was constant, so equality proved nothing
 
 
 class Replicas:
@@ -42,7 +45,7 @@ class Replicas:
         check_cooperation(layout, options)
         self._layout, self._options = layout, options
         self._topology: Topology | None = None
-        self._began_equal = self._found_apart = False
+        self._began_equal = self._found_apart = self._began_featureless = self._holds_part = False
         self._world: Any = None
         self._earlier_bytes = 0
 
@@ -60,7 +63,7 @@ class Replicas:
     @property
     def bytes_exchanged(self) -> int:
         topology = self._topology
-        return self._earlier_bytes + (topology.collectives.bytes_exchanged if topology else 0)
+        return self._earlier_bytes + (topology.bytes_exchanged if topology else 0)
 
     @property
     def are_absent(self) -> bool:
@@ -85,11 +88,12 @@ class Replicas:
         """As late as possible, because wrappers may swap the parameters."""
         if self._topology is None or self.are_outdated:
             is_new = greeting.is_new or self.are_outdated or not self._began_equal
-            topology = Topology(self._layout, self._options, greeting._replace(is_new=is_new))
+            self._greeting = greeting = greeting._replace(is_new=is_new, is_part=self._holds_part)
+            topology = Topology(self._layout, self._options, greeting)
             # Replicas may have parted since they began equal.
             parted = self._began_equal and topology.same_shapes and not topology.sharded
             if self.is_local_sgd or parted:
-                topology.declare_all_replicas()
+                topology.declare_all_replicas(self._options, greeting)
             self.forget_handshake()
             self._topology, self._world = topology, dist.group.WORLD
         return self._topology
@@ -106,12 +110,15 @@ class Replicas:
                 "aadl_dist: ranks resumed from different points (their steps differ): load the "
                 "optimizer's checkpoint on every rank"
             )
-        self._began_equal = topology.all_are_replicas and not topology.collectives.alone
+        are_replicas = topology.all_are_replicas or topology.team is not None
+        self._began_equal = are_replicas and not topology.collectives.alone
+        # With distributed=True, ranks that part are the replicas of local SGD.
+        self._began_featureless |= topology.is_featureless and not self._options.distributed
         unequal_starts = topology.has_newcomers and topology.distinct_weights > 1
         topology.note_start()
         if not (unequal_starts and self.is_local_sgd):
             return False
-        if replaced := start_as_one(self._layout, topology.collectives):
+        if replaced := start_as_one(self._layout, topology):
             warn(UNRELATED_WARNING)
         return replaced
 
@@ -124,8 +131,22 @@ class Replicas:
 
     def exchange(self, at_sync: bool) -> Exchange:
         """Replicas that train apart act on their own between syncs."""
-        together = at_sync or not self.is_local_sgd
-        return Exchange(self.topology, self.is_local_sgd) if together else Exchange()
+        if at_sync or not self.is_local_sgd:
+            return Exchange(self.topology, self.is_local_sgd)
+        return Exchange(self.topology.team, is_one_replica=True)
+
+    def tell_parts_from_replicas(self, step: int) -> None:
+        """Ranks that all begin at 0 may hold different unknowns. Only their gradients can tell."""
+        if not (self._began_featureless and self._began_equal) or self.is_local_sgd:
+            return
+        parameters = parameters_of(self._layout.global_optimizer)
+        self.topology.announce(step)
+        mine = fingerprint(p.grad for p in parameters if p.grad is not None)
+        if len(set(self.topology.collectives.all_gather([mine])[:, 0])) > 1:
+            self._began_equal, self._holds_part = False, True
+            self.forget_handshake()
+            self.shake_hands(self._greeting)
+            self.topology.announce(step)
 
     def drift_token(self, vectors: Vectors) -> int:
         return 0 if self.is_local_sgd else self.topology.drift_token(vectors)
@@ -134,6 +155,7 @@ class Replicas:
         """A checksum that finds new replicas, or 0 where there can be none."""
         topology = self.topology
         may_merge = topology.distinct_weights > 1 and not topology.all_are_replicas
+        may_merge &= not (self.is_local_sgd or self._holds_part)
         return topology.plain_checksum() if may_merge else 0
 
     def merge(self, identities: Array) -> bool:
@@ -146,14 +168,10 @@ class Replicas:
             self.forget_handshake()
         return bool(merged)
 
-    def have_drifted(self, tokens: Array) -> bool:
-        """Return whether the gathered drift tokens show that some replicas differ."""
-        return sum(map(int, tokens)) % DIGEST_MODULUS > 0
-
     def share_gradients(self, vectors: Vectors) -> bool:
         """Return whether all replicas have equal gradients, as DDP makes them. All ranks ask."""
         token = self.topology.drift_token(vectors, of_gradients=True)
-        return not self.have_drifted(self.topology.collectives.all_gather([token])[:, 0])
+        return not have_drifted(self.topology.collectives.all_gather([token])[:, 0])
 
     def switch_local_sgd_on(self) -> bool:
         """Do so if `distributed=True` allows it, and return whether it does."""
@@ -164,9 +182,12 @@ class Replicas:
         return self._found_apart
 
     def save(self) -> Relations:
-        return Relations(self._began_equal, self._found_apart, self.bytes_exchanged)
+        return Relations(
+            self._began_equal, self._found_apart, self.bytes_exchanged, self._began_featureless
+        )
 
     def load(self, saved: Relations | None) -> None:
         saved = saved or Relations(self._began_equal)
         self._began_equal, self._found_apart = saved.began_equal, saved.found_apart
+        self._began_featureless = saved.began_featureless
         self._earlier_bytes += saved.bytes_exchanged - self.bytes_exchanged

@@ -2,15 +2,19 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from aadl_dist.distributed.collectives import Collectives
 from aadl_dist.distributed.layouts.base import PLAIN, Layout, Ranks, Sharding
+from aadl_dist.distributed.teams import subgroup, teams_of
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
 from aadl_dist.storage.checksums import DIGEST_MODULUS, digest, fingerprint
@@ -28,6 +32,7 @@ class Greeting(NamedTuple):
     is_idle: bool  # all its rates are 0
     is_new: bool  # it has not trained one model with these ranks so far
     lost_count: bool  # its checkpoint could not be read in full
+    is_part: bool = False  # it is known to hold other unknowns than the other ranks
 
 
 class Topology:
@@ -42,7 +47,7 @@ class Topology:
 
         shared = options.shared()
         mine = {name: digest(value) for name, value in shared.items()}
-        numbers = {**mine, **greeting._asdict(), **self._identity()}
+        numbers = {**mine, **greeting._asdict(), **self._identity(greeting.is_part)}
         numbers["serial"] = next(_serials)
         gathered = self.collectives.all_gather(list(numbers.values()))
         table = dict(zip(numbers, gathered.T, strict=True))
@@ -63,20 +68,46 @@ class Topology:
         self.all_are_idle = bool(table["is_idle"].all())
         self.distinct_weights = len(set(table["plain"]))
         self.has_parted = False  # whether local SGD has ever found its replicas unequal
+        self.is_featureless = bool(table["is_featureless"].all())
+        self._distinct_shards = len(set(table["sharded"]))
         self._find_replicas(table)
+        # Under local SGD: the ranks that hold this rank's shard in each replica, where each rank's
+        # first counterpart stands in a gather, and the ranks of this replica if it is sharded.
+        self.counterparts, self.first_counterparts = self.collectives, [0] * len(gathered)
+        self.team: Topology | None = None
 
     @property
     def all_are_replicas(self) -> bool:
         return not self.sharded and self.plain_replicas == self.collectives.ranks
 
-    def declare_all_replicas(self) -> None:
-        """For local SGD, whose ranks need not begin equal."""
-        if self.sharded:
-            raise ValueError("local_sgd needs a whole model on each rank, but this one is sharded")
+    @property
+    def bytes_exchanged(self) -> int:
+        used = {self.collectives, self.counterparts, (self.team or self).collectives}
+        return sum(collectives.bytes_exchanged for collectives in used)
+
+    def announce(self, step: int) -> None:
+        for topology in filter(None, (self, self.team)):
+            topology.collectives.announce("step", step)
+
+    def declare_all_replicas(self, options: Options, greeting: Greeting) -> None:
+        """For local SGD, whose replicas need not begin equal."""
         if not self.same_shapes:
             raise ValueError("local_sgd needs the same parameter shapes on every rank")
         self.plain_replicas = self.collectives.ranks
         self.lone_ranks: list[int] = []
+        if not self.sharded:
+            return
+        ranks, rank, group = self.collectives.ranks, self.collectives.rank, self.collectives.group
+        teams = teams_of(self._leaders)
+        team = next(team for team in teams if rank in team)
+        self._sharded_replicas = tuple(sorted(other[team.index(rank)] for other in teams))
+        firsts = {r: first for each in teams for r, first in zip(each, teams[0], strict=True)}
+        self.first_counterparts = [ranks.index(firsts[r]) for r in ranks]
+        self.distinct_weights += self._distinct_shards > len(team)
+        own = replace(options, process_group=subgroup(group, team), local_sgd=None)
+        self.team = Topology(self._layout, own, greeting)
+        others = replace(options, process_group=subgroup(group, self._sharded_replicas))
+        self.counterparts = collectives_for(self._layout, others)
 
     def note_start(self) -> None:
         """A later load keeps this handshake, but is no news of the same kind."""
@@ -123,12 +154,14 @@ class Topology:
         by_size = sorted(shardings, key=lambda sharding: -len(sharding.ranks))
         self._axes = [axis for sharding in by_size for axis in sharding.axes]
 
-    def _identity(self) -> dict[str, int]:
+    def _identity(self, is_part: bool) -> dict[str, int]:
         """What tells replicas from distinct parts. Plain tensors carry no mark but their values."""
         self.learn_shardings()
         layout, rank = self._layout, self.collectives.rank
         if self.collectives.alone:
-            return dict.fromkeys(("shapes", "plain", "sharded", "is_sharded"), 0) | {"leader": rank}
+            return dict.fromkeys(
+                ("shapes", "plain", "sharded", "is_sharded", "is_featureless"), 0
+            ) | {"leader": rank}
         layout.expose_shards()
         parameters = list(parameters_of(layout.global_optimizer))
         shardings = layout.shardings(parameters)
@@ -138,7 +171,8 @@ class Topology:
         position = [axis.index(rank) for axis in self._axes]
         return {
             "shapes": digest([(p.shape, p.dtype, p.requires_grad) for p in parameters]),
-            "plain": plain,
+            "plain": digest(plain, rank) if is_part else plain,
+            "is_featureless": all(map(_is_constant, parameters)),
             "sharded": digest(
                 shards,
                 position,
@@ -152,11 +186,13 @@ class Topology:
         ranks = self.collectives.ranks
         row = {rank: index for index, rank in enumerate(ranks)}
 
+        def first_of_mesh(rank: int) -> int:
+            leader = int(table["leader"][row[rank]])
+            return rank if leader == rank else first_of_mesh(leader)
+
         def stage(rank: int) -> float:
             """Equal for ranks of one mesh and of its replicas, but not across pipeline stages."""
-            while (leader := int(table["leader"][row[rank]])) != rank:
-                rank = leader
-            return float(table["sharded"][row[rank]])
+            return float(table["sharded"][row[self._leaders[rank]]])
 
         def replicas(name: str) -> Ranks:
             keys = [(table[name][row[rank]], stage(rank)) for rank in ranks]
@@ -164,6 +200,7 @@ class Topology:
                 rank for rank in ranks if keys[row[rank]] == keys[row[self.collectives.rank]]
             )
 
+        self._leaders = {rank: first_of_mesh(rank) for rank in ranks}
         self.plain_replicas = replicas("plain")
         self.has_stages = self.plain_replicas != ranks
         self._sharded_replicas = replicas("sharded")
@@ -186,6 +223,18 @@ class Topology:
                 )
 
 
+def have_drifted(tokens: NDArray[np.float64]) -> bool:
+    """Return whether the gathered drift tokens show that some replicas differ."""
+    return sum(map(int, tokens)) % DIGEST_MODULUS > 0
+
+
+def _is_constant(parameter: Tensor) -> bool:
+    if parameter.layout != torch.strided or nn.parameter.is_lazy(parameter):
+        return False
+    values = local_tensor(parameter).flatten()
+    return bool((values == values[:1]).all())
+
+
 def check_cooperation(layout: Layout, options: Options) -> None:
     """Refuse options that cannot suit the layout. FSDP2 may arrive late, so this runs twice."""
     sharded = any(len(sharding.ranks) > 1 for sharding in layout.distinct_shardings())
@@ -194,11 +243,17 @@ def check_cooperation(layout: Layout, options: Options) -> None:
             "distributed must be None or True on a sharded optimizer, got False: the shards of "
             "one model need the same jump"
         )
-    if sharded and options.local_sgd:
-        raise ValueError(
-            "local_sgd must be None or False on a sharded optimizer, got True: it needs a whole "
-            "model on each rank"
-        )
+    is_local = layout.trains_apart if options.local_sgd is None else options.local_sgd
+    if sharded and is_local:
+        meshes = [
+            p.device_mesh for p in parameters_of(layout.local_optimizer) if isinstance(p, DTensor)
+        ]
+        if not meshes or max(mesh.size() for mesh in meshes) >= group_for(layout, options).size():
+            raise ValueError(
+                "local_sgd must be None or False on this sharded optimizer, got True: it needs "
+                "several replicas, each either whole on one rank, or made of DTensors on a device "
+                "mesh of its own, as with fully_shard(model, mesh=mesh['shard'])"
+            )
 
 
 def group_for(layout: Layout, options: Options) -> Any:

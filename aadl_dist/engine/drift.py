@@ -2,6 +2,7 @@
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.repair import copy_from_first
+from aadl_dist.distributed.topology import have_drifted
 from aadl_dist.engine.local_sgd import average_replicas
 from aadl_dist.engine.run import Run
 from aadl_dist.storage.vectors import Vectors
@@ -35,7 +36,7 @@ def follow_relations(run: Run, vectors: Vectors, identities: Array, tokens: Arra
         return True
     if tokens is None:
         return False
-    had_drifted, run.has_drifted = run.has_drifted, replicas.have_drifted(tokens)
+    had_drifted, run.has_drifted = run.has_drifted, have_drifted(tokens)
     if not run.has_drifted:
         return had_drifted  # the weights are equal again, unlike their histories
     share_gradients = replicas.share_gradients(vectors)

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.distributed.topology import Topology
+from aadl_dist.distributed.topology import Topology, have_drifted
 from aadl_dist.optimizers import has_zero_rate
 from aadl_dist.storage.vectors import Vectors
 
@@ -22,12 +20,13 @@ def average_replicas(
     """Give all replicas their mean, unless some weights are not finite."""
     groups = (layout.groups[bucket.group] for bucket in vectors.buckets)
     moving = [not has_zero_rate(group, read_device=True) for group in groups]
-    checksum = topology.plain_checksum() if warn and not topology.has_parted and any(moving) else 0
-    rows = topology.collectives.all_gather([vectors.weights_are_finite(), checksum, *moving])
-    topology.has_parted |= bool(np.ptp(rows[:, 1]))
-    if warn and checksum and not topology.has_parted:
+    checks = warn is not None and not topology.has_parted and any(moving)
+    token = topology.drift_token(vectors) if checks else 0
+    rows = topology.collectives.all_gather([vectors.weights_are_finite(), token, *moving])
+    topology.has_parted |= have_drifted(rows[:, 1])
+    if warn and checks and not topology.has_parted:
         warn(SHARED_GRADIENTS_WARNING)
     # The mean of equal numbers can round to another, which would move frozen weights.
     for bucket, is_moving in zip(vectors.buckets, rows[:, 2:].max(0), strict=True):
         if is_moving and rows[:, 0].all():
-            bucket.map_weights(topology.collectives.mean)
+            bucket.map_weights(topology.counterparts.mean)

@@ -38,6 +38,7 @@ class Unsuitable(NoRoomForHistory, ValueError):
 class Memory:
     def __init__(self, slots: Slots, options: Options, layout: Layout) -> None:
         _check_dtype(options, parameters_of(layout.local_optimizer))
+        _check_density(slots, options, layout)
         self._slots, self._options = slots, options
         self._exports = WeakIdKeyDictionary()  # from a state dict's checksums to what it aliases
         self.vectors: Vectors | None = None
@@ -50,7 +51,10 @@ class Memory:
     ) -> Vectors:
         """Return new vectors for the average and these methods."""
         _check_dtype(self._options, (shard.parameter for shard in shards))
-        vectors = Vectors(shards, self._options)
+        _check_density(self._slots, self._options, layout)
+        vectors = Vectors(
+            [s._replace(flat=layout.flat(s.parameter)) for s in shards], self._options
+        )
         self.provide(vectors, methods, layout)
         return vectors
 
@@ -101,6 +105,15 @@ class Memory:
         """At every step."""
         if (trainable := layout.trainable()) != self._trainable:
             self.pasts, self._trainable = self._pasts_with(trainable), trainable
+
+    def note_gradients(self, layout: Layout) -> bool:
+        """Cover tensors that are given a gradient without requiring one. Return if any is new."""
+        if "0" not in self.pasts:
+            return False
+        pairs = zip(self.pasts, parameters_of(layout.global_optimizer), strict=True)
+        pasts = "".join("3" if past == "0" and p.grad is not None else past for past, p in pairs)
+        is_new, self.pasts = pasts != self.pasts, pasts
+        return is_new
 
     def follow_parameters(self, layout: Layout, methods: list[Method], may_drop: bool) -> bool:
         """Return whether the vectors had to be made anew, and so are empty."""
@@ -184,6 +197,17 @@ def _is_out_of_memory(error: RuntimeError | MemoryError) -> bool:
     """The CPU's and MPS's allocators raise a bare RuntimeError."""
     named = any(w in str(error).lower() for w in ("out of memory", "allocate memory", "bad_alloc"))
     return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def _check_density(slots: Slots, options: Options, layout: Layout) -> None:
+    """The other types leave a sparse parameter to the optimizer."""
+    trained = (p for p in parameters_of(layout.global_optimizer) if p.requires_grad)
+    if not slots.has_average and any(p.layout != torch.strided for p in trained):
+        raise Unsuitable(
+            f"acceleration_type={options.acceleration_type!r} cannot train a parameter with a "
+            "sparse layout. Keep its values in a dense parameter, and build the sparse tensor from "
+            "them in the forward pass."
+        )
 
 
 def _check_dtype(options: Options, weights: Iterable[Tensor]) -> None:

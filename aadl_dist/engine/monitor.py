@@ -99,6 +99,7 @@ class Monitor:
         if len(samples) < 2:
             return self._findings
         moves = torch.stack([sample.to(samples[-1]) for sample in samples]).diff(dim=0)
+        moves = torch.view_as_real(moves).flatten(1) if moves.is_complex() else moves
         # A clamp leaves each entry between its places before and after the step.
         back, writes = -moves[1:-1:2], moves[2::2]
         beyond = writes - writes.clamp(back.clamp(max=0), back.clamp(min=0))

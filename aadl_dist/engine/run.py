@@ -10,8 +10,8 @@ from enum import Enum
 import torch
 
 from aadl_dist.distributed.exchange import Exchange
+from aadl_dist.distributed.layouts import taken_over
 from aadl_dist.distributed.layouts.base import Layout
-from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
 from aadl_dist.distributed.replicas import Relations, Replicas
 from aadl_dist.distributed.topology import Greeting, Topology
 from aadl_dist.engine.averaging import Average
@@ -88,7 +88,7 @@ class Run:
         self.safeguard = Safeguard(options.safeguard, slots.tries_closure)
         self.clock, self.schedule, self.tally = Clock(), Schedule(), Tally()
         self.dropped: list[str] = []
-        self.has_drifted = False
+        self.has_drifted = self.awaits_reset = False
         self.monitor = Monitor(parameters_of(layout.local_optimizer))
         self.phase = Phase.STARTING
         self.resumption: Resumption | None = None
@@ -167,7 +167,7 @@ class Run:
             self.restart()
             self.replicas.topology.learn_shardings()
             self.monitor.watch(parameters_of(self.layout.local_optimizer))
-        self.replicas.topology.collectives.announce("step", step)
+        self.replicas.topology.announce(step)
         assert self.memory.vectors is not None
         return self.memory.vectors
 
@@ -209,9 +209,9 @@ class Run:
         self.phase = Phase.CAPTURED
         self.warn_once(BYPASSED_WARNING)
 
-    def notice_deepspeed(self) -> None:
-        """It may have taken the optimizer over since `accelerate`, and replaced the parameters."""
-        layout = under_deepspeed(self.layout, [self.options.model])
+    def notice_takeover(self) -> None:
+        """A framework may have replaced the parameters since `accelerate`."""
+        layout = taken_over(self.layout, [self.options.model])
         if layout is not self.layout:
             relations = self.replicas.save()
             self.layout, self.replicas = layout, Replicas(layout, self.options)
@@ -238,6 +238,12 @@ class Run:
     def reset(self) -> None:
         """Across ranks the schedule stays, so that one of them may do this alone."""
         self.put_raw_back()
+        is_untouched = self.monitor.findings() == self.monitor.findings(up_to_now=False)
+        if is_untouched and any(method.holds_trial for method in self.acting):
+            self.awaits_reset = not self.replicas.are_absent
+            if self.awaits_reset:  # all ranks must leave the trial point together
+                return
+            self.finish()
         if self.replicas.are_absent:
             self._rewind()
             self._start_again()
@@ -293,7 +299,7 @@ class Run:
         self.layout.reshard()
         shown, model = self.slots.shown, self.options.model
         changed = resumption.put_raw_back(vectors, shown, self.layout, model)
-        self._publish("load")
+        self.publish("load")
         return changed
 
     @torch.no_grad()
@@ -323,7 +329,7 @@ class Run:
         self.layout.reshard()
         vectors, model = self._vectors_to_show(), self.options.model
         with self.during(Phase.AVERAGED), ExitStack() as restore:
-            restore.callback(self._publish, "averaged_weights")
+            restore.callback(self.publish, "averaged_weights")
             if vectors is not None:
                 restore.callback(self.monitor.excuse_writes)
                 blend = self._share_of_newest_steps()
@@ -371,7 +377,7 @@ class Run:
             self.phase = Phase.STARTING
 
     @torch.no_grad()
-    def _publish(self, occasion: str) -> None:
+    def publish(self, occasion: str) -> None:
         self.replicas.meet_to_publish(occasion)
         self.layout.publish()
 

@@ -24,7 +24,9 @@ from aadl_dist.workarounds import is_profiling
 Closure = Callable[[], Any] | None
 STEPS_PER_DRIFT_CHECK = 10  # for a type that syncs at every step
 # The columns that the engine adds to a sync.
-EPOCH, REPLACED, DRIVEN, DRIFT_TOKEN, IDENTITY, MOMENTUM, HAS_TRIAL, NUMBERS = range(8)
+EPOCH, RESET, REPLACED, DRIVEN, DRIFT_TOKEN, IDENTITY, MOMENTUM, HAS_TRIAL, HAS_LOSS = range(
+    STATUS := 9
+)
 
 
 def begin_step(run: Run, closure: Closure) -> "Step | None":
@@ -41,6 +43,8 @@ def begin_step(run: Run, closure: Closure) -> "Step | None":
         return None
     run.safeguard.require(closure)
     run.memory.note_frozen(run.layout)
+    if run.phase is not Phase.RUNNING:
+        run.memory.note_gradients(run.layout)
     if (run.phase is not Phase.RUNNING or run.replicas.are_outdated) and not run.start(is_idle):
         return None
     # Where ranks have learning rates of their own, the others may be counting this step.
@@ -66,7 +70,8 @@ class Step:
         self.is_attempt = self.is_sync or (self._is_due and run.replicas.is_local_sgd)
         self.returned: Any = None
         self.loop_drives = False
-        self._group: int | None = None
+        self._turn: int | None = None
+        self.is_last_group = True
         self._identity: int | None = None
         self._has_gradients = self._is_void = self._is_over = False
         self._has_synced = self._all_have_a_trial = self._has_given_up = False
@@ -77,12 +82,16 @@ class Step:
         self._run.monitor.sample_before_step()
         self._each("before_closure")
 
-    def before(self, loss: Any, group: int | None = None) -> None:
-        """The gradients of this group, or of all, are ready."""
-        self.returned, self._group, self._has_gradients = loss, group, True
+    def before(self, loss: Any, turn: int | None = None, is_last: bool = True) -> None:
+        """The gradients are ready: all of them, or those of the shards with this `turn`."""
+        run, self.returned, self._turn, self.is_last_group = self._run, loss, turn, is_last
+        self._has_gradients = True
+        if run.memory.note_gradients(run.layout):
+            vars(self).pop("vectors", None)
         if self.stores and not self.overflowed() and self._identity is None:
+            run.replicas.tell_parts_from_replicas(self.number)
             # Ranks that have become replicas are equal until their optimizers step.
-            self._identity = self._run.replicas.identity()
+            self._identity = run.replicas.identity()
         if not self._is_void:
             self._each("on_gradients")
 
@@ -121,6 +130,12 @@ class Step:
             method.at_iterate(self)
         if self.is_sync and not self._has_synced:
             self._check_weights()
+        if run.awaits_reset:
+            for bucket in vectors.filled if any(m.holds_trial for m in self._methods) else ():
+                bucket.load_weights(run.slots.shown)
+            self.publish()
+            run.restart()
+            run.awaits_reset = False
         # The replicas of local SGD have one average: of the points at which they met.
         if run.slots.has_average and not self._has_given_up and (self.is_sync or not is_local):
             with self.phase("average"):
@@ -165,11 +180,10 @@ class Step:
 
     @property
     def buckets(self) -> Sequence[Bucket]:
-        return [bucket for bucket in self.vectors.filled if self._group in (None, bucket.group)]
-
-    @property
-    def is_last_group(self) -> bool:
-        return self._group in (None, len(self.groups) - 1)
+        buckets: list[Any] = self.vectors.filled
+        return (
+            buckets if self._turn is None else [b for b in buckets if b.sharding.turn == self._turn]
+        )
 
     @property
     def ranks(self) -> Exchange:
@@ -197,17 +211,21 @@ class Step:
         findings = run.monitor.take_verdict()
         status = [
             run.clock.epoch,
+            run.awaits_reset,
             findings.replaced,
             findings.loop_drives,
             run.replicas.drift_token(vectors) if checks_drift else 0,
             self._identity or 0,
             max([self.schedule.momentum, *momenta]),
             run.safeguard.choose(self.closure) is not None,
+            self.returned is not None or run.options.safeguard is not None,
         ]
         with self.phase("sync"):
             rows = ranks.all_gather(np.concatenate([status, np.asarray(numbers, float)]))
         self.loop_drives = bool(rows[:, DRIVEN].any())
-        self._all_have_a_trial = bool(rows[:, HAS_TRIAL].all())
+        run.awaits_reset = bool(rows[:, RESET].any())
+        # Only one stage of a pipeline has a loss, but a closure may also return none at all.
+        self._all_have_a_trial = bool(rows[:, HAS_TRIAL].all() and rows[:, HAS_LOSS].any())
         if self.is_sync:
             self.schedule.momentum = float(rows[:, MOMENTUM].max())
         # A higher momentum may have lengthened the stride.
@@ -216,9 +234,9 @@ class Step:
             tokens = rows[:, DRIFT_TOKEN] if checks_drift else None
             restarts |= follow_relations(run, vectors, rows[:, IDENTITY], tokens)
             restarts |= np.ptp(rows[:, EPOCH]) > 0
-            run.tally.syncs += 1
+            run.tally.syncs += self.is_sync
         if not restarts:
-            return rows[:, NUMBERS:]
+            return rows[:, STATUS:]
         run.restart(keeps_average=not self.is_sync)
         run.clock.epoch -= 1  # so that it differs from that of a lone restart after this step
         self.count("short_history", "starting")

@@ -18,6 +18,6 @@ class Tally:
     def count(self, outcome: str, regime: str, length: float = 0.0) -> None:
         logger.debug("step %d: %s, %s, length %.3g", self.steps, outcome, regime, length)
         self.outcomes[outcome] = self.outcomes.get(outcome, 0) + 1
-        self.regime = regime
+        self.regime = "off" if outcome == "no_loss" else regime
         if outcome == "jump":
             self.last_jump_step, self.last_jump_length = self.steps, float(length)

@@ -1,4 +1,4 @@
-"""What both callbacks do with a framework's optimizers, through the public functions alone."""
+"""What both callbacks do with a framework's optimizers."""
 
 import functools
 import warnings

@@ -7,13 +7,18 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from aadl_dist.attach import attachment_of, unwrap
+from aadl_dist.optimizers import parameters_of
+
 
 class WeightsAside:
     """A copy of this rank's part of all that `averaged_weights` can change."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        # Under DeepSpeed these are master shards, and not the model's.
-        stepped = [p for o in optimizers for group in o.param_groups for p in group["params"]]
+        runs = [attachment.run for o in optimizers if (attachment := attachment_of(unwrap(o)[0]))]
+        stepped = [p for run in runs for p in parameters_of(run.layout.global_optimizer)]
+        # Such a run steps master weights, from which its framework derives the model's.
+        self._publishers = [run for run in runs if run.layout.has_master_weights]
         # A module with a `train` of its own may merge an adapter into a frozen weight.
         changing = [
             parameter
@@ -21,7 +26,7 @@ class WeightsAside:
             for parameter in module.parameters(recurse=False)
             if parameter.requires_grad or type(module).train is not nn.Module.train
         ]
-        self._model, self._parameters = model, [*stepped, *changing]
+        self._model, self._parameters = model, stepped + changing * (not self._publishers)
         self._copies = self._copy()
 
     def fit_the_model(self) -> bool:
@@ -37,6 +42,8 @@ class WeightsAside:
         for key, live in self._live().items():
             if not torch.equal(incoming[key], self._copies[key]):
                 live.copy_(incoming[key])
+        for run in self._publishers:
+            run.publish("averaged_weights")
         torch.clear_autocast_cache()
 
     def _copy(self) -> dict[Hashable, Tensor]:

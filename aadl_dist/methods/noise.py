@@ -13,7 +13,13 @@ from torch.optim import Optimizer
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.methods.interface import Context, Path, Switch
 from aadl_dist.storage.containers import Containers
-from aadl_dist.storage.matrices import Matrix, is_matrix, sample_of, scratch_container
+from aadl_dist.storage.matrices import (
+    Matrix,
+    by_parameter,
+    matrices_of,
+    sample_of,
+    scratch_container,
+)
 from aadl_dist.storage.vectors import Vectors, Workspace
 
 GRADIENTS, ENTRIES = 5, 256  # that are sampled of each matrix
@@ -21,10 +27,11 @@ GRADIENTS, ENTRIES = 5, 256  # that are sampled of each matrix
 FIRST_TEST = 9
 SYNCS_PER_TEST = 5
 # The path changes once the unexplained share passes the first upwards, or the second downwards.
-NOISY, SMOOTH = 0.1, 0.03
-# Kinks and chaos make a deterministic gradient hard to predict too, yet jumps still pay there. So
-# a run that has kept a jump within this many strides stays smooth.
-RECENT_JUMP = 10
+NOISY, SMOOTH = 0.1, 0.01
+# Kinks and overshooting make a deterministic gradient hard to predict too, and jumps still pay
+# there. So below this share, Anderson's method first has to go so many strides without a jump.
+CERTAIN, PATIENCE = 0.7, 3
+STRIDES_TO_FIRST_JUMP = 4
 
 
 class Samples(Workspace):
@@ -32,14 +39,15 @@ class Samples(Workspace):
 
     def __init__(self, vectors: Vectors) -> None:
         self.rings: list[tuple[Matrix, Tensor]] = []
-        self._containers: Containers = {}
-        for matrix in filter(is_matrix, map(Matrix.of, vectors.shards)):
+        found = []
+        for matrix in (matrix for shard in vectors.shards for matrix in matrices_of(shard)):
             container = scratch_container(matrix, 0, GRADIENTS, ENTRIES)
             width = min(container.capacity // GRADIENTS, ENTRIES, matrix.size)
             ring = torch.zeros(GRADIENTS, width, device=matrix.shard.device, dtype=torch.float32)
             container.contents.append(ring)
             self.rings.append((matrix, ring))
-            self._containers[id(matrix.shard.parameter)] = {"gradients": container}
+            found.append((matrix, {"gradients": container}))
+        self._containers = by_parameter(vectors.shards, found, ["gradients"])
 
     def containers(self) -> Containers:
         return self._containers
@@ -57,9 +65,9 @@ class NoiseTest(Switch):
         is_near = steps_left < GRADIENTS and (step.stride < GRADIENTS or _is_due(step, next_sync))
         if not (is_near or 0 <= FIRST_TEST - step.number < GRADIENTS):
             return
-        groups = {bucket.group for bucket in step.buckets}
+        ready = {(bucket.group, bucket.sharding) for bucket in step.buckets}
         for matrix, ring in step.vectors.workspaces[self.name].rings:
-            if matrix.shard.group in groups:
+            if (matrix.shard.group, matrix.shard.sharding) in ready and matrix.size:
                 gradient = matrix.view(matrix.shard.gradient())
                 ring[step.number % GRADIENTS].copy_(sample_of(gradient[None], ring.shape[1])[0])
 
@@ -76,19 +84,23 @@ class NoiseTest(Switch):
             # Each matrix has an equal say, unless it has missed a gradient.
             if np.isfinite(gram).all() and gram.diagonal().all():
                 total += ranks.share(matrix.shard.sharding) * gram / gram.trace()
-        moved_at = step.schedule.moved_at
-        jumps_pay = moved_at > 0 and step.number - moved_at < RECENT_JUMP * step.stride
-        rows = ranks.all_gather([*total.ravel(), jumps_pay])
-        share = unexplained_share(rows[:, :-1].sum(0).reshape(total.shape))
-        if share is None:
+        rows = ranks.all_gather([*total.ravel(), step.schedule.moved_at])
+        gram, moved_at = rows[:, :-1].sum(0).reshape(total.shape), rows[:, -1].max()
+        if not gram[-1, -1]:
             return "smooth" if path == "unknown" else path
+        share, lengths = unexplained_share(gram), np.sqrt(gram.diagonal())
         if path == "noisy":
             return "noisy" if share > SMOOTH else "smooth"
-        return "noisy" if share > NOISY and not rows[:, -1].any() else "smooth"
+        # An overshoot turns the gradient round.
+        overshoot = max(-float((gram / np.outer(lengths, lengths)).min()), 0.0)
+        strides = (step.number - (moved_at or STRIDES_TO_FIRST_JUMP * step.stride)) / step.stride
+        jumps_fail = strides >= PATIENCE or not (moved_at or overshoot)
+        is_noisy = share > CERTAIN + overshoot or (share > NOISY and jumps_fail)
+        return "noisy" if is_noisy else "smooth"
 
 
-def unexplained_share(gram: Array) -> float | None:
-    """Return the share of the last vector's square that is orthogonal to the others, if any.
+def unexplained_share(gram: Array) -> float:
+    """Return the share of the last vector's square that is orthogonal to the others.
 
     It eliminates entry by entry, which every host rounds alike, as a LAPACK solve need not.
     """
@@ -96,7 +108,7 @@ def unexplained_share(gram: Array) -> float | None:
     for index in range(len(gram) - 1):
         if gram[index, index] > 1e-10 * squares[index]:
             gram = gram - np.outer(gram[index], gram[index]) / gram[index, index]
-    return float(gram[-1, -1] / squares[-1]) if squares[-1] else None
+    return float(gram[-1, -1] / squares[-1])
 
 
 def _is_due(step: Context, sync: int) -> bool:

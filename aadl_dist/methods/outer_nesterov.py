@@ -58,7 +58,7 @@ class OuterNesterov(Method):
             self.state = Outer()
         else:
             # The replicas of local SGD must come out equal, whatever their gradients and past.
-            are_alike = not ranks.train_apart or bool((rows == rows[0]).all())
+            are_alike = not ranks.train_apart or ranks.replicas_agree(rows)
             failure = step.try_move(
                 lambda: _move(step, ranks, rate, momentum, are_alike), lambda: self._undo(buckets)
             )
@@ -71,7 +71,7 @@ class OuterNesterov(Method):
         rate, momentum = UNDER_LOCAL_SGD if ranks.train_apart else OTHERWISE
         given_rate, given = self.options.outer_lr, self.options.outer_momentum
         if ranks.train_apart and given_rate is None and given is None:
-            evidence = self.state.syncs * (len(ranks.collectives.ranks) - 1)
+            evidence = self.state.syncs * (ranks.replicas - 1)
             share = min(evidence / (evidence + WARM_UP) / momentum, 1)
             return 1 + share * (rate - 1), share * momentum
         return given_rate or rate, momentum if given is None else given

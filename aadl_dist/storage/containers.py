@@ -46,6 +46,14 @@ class Container(NamedTuple):
         sizes = (size for axis, size in enumerate(mesh.shape) if axis in mesh_axes and size > 1)
         return cls(outline, "x".join(map(str, sizes)), [])
 
+    @classmethod
+    def joined(cls, shard: Shard, parts: Sequence["Container"]) -> "Container":
+        """Return one for a flat shard, with the contents of its pieces' containers."""
+        assert shard.flat is not None
+        contents = [torch.zeros(0, device=shard.device), *(t for p in parts for t in p.contents)]
+        shape = shard.shape if shard.flat.is_rigid else (sum(t.numel() for t in contents),)
+        return cls(torch.empty(shape, device="meta"), f"flat {shard.flat.ranks}", contents)
+
     @property
     def capacity(self) -> int:
         """How many of this rank's numbers it holds. Any further ones are not saved."""
@@ -56,8 +64,12 @@ class Container(NamedTuple):
         shape = local_tensor(self.outline).shape
         parts = [tensor.reshape(-1) for tensor in self.contents]
         if (spare := self.capacity - sum(map(len, parts))) > 0:
-            parts.append(parts[0].new_zeros(spare))
-        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+            parts.append(parts[-1].new_zeros(spare))
+        flat = (
+            parts[0]
+            if len(parts) == 1
+            else torch.cat([part.to(parts[-1].device) for part in parts])
+        )
         return shaped_like(self.outline, flat[: math.prod(shape)].view(shape))
 
     def unpack(self, saved: Tensor) -> None:

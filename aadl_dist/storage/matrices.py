@@ -2,19 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from aadl_dist.storage.containers import Container
-from aadl_dist.storage.shards import Shard, whole_shape
+from aadl_dist.storage.containers import Container, Containers
+from aadl_dist.storage.shards import Piece, Shard, whole_shape
 from aadl_dist.storage.vectors import chunk_limit
 
 STACK, ROWS, COLUMNS = range(3)
 # A weight of three dimensions whose last two are at least this long holds one matrix per expert.
 SHORTEST_EXPERT = 8
+CHUNKS_PER_DEVICE_BATCH = 8  # a batch takes dozens of kernel launches, whatever its size
 FEWEST_ROWS = 16  # of a container that every rank needs a part of
 FEWEST_ENTRIES = 32  # of a sample, which otherwise is at most a quarter of its matrix
 
@@ -29,6 +31,7 @@ class Matrix(NamedTuple):
     shape: Shape  # of this rank's part
     whole: Shape
     cuts: dict[int, int]  # which of the three dimensions each sharded axis of the mesh divides
+    offset: int = 0  # in a flat shard
 
     @classmethod
     def of(cls, shard: Shard, finds_experts: bool = True) -> "Matrix":
@@ -56,20 +59,77 @@ class Matrix(NamedTuple):
 
     def view(self, local: Tensor) -> Tensor:
         """Return the matrices of a tensor that has the shard's shape. It may be a copy."""
+        if self.shard.flat:
+            local = local.reshape(-1)[self.offset : self.offset + self.size]
         return local.reshape(self.shape)
+
+    def add_to(self, local: Tensor, values: Tensor) -> None:
+        """Add to the matrices of a tensor that has the shard's shape."""
+        target = self.view(local) if self.shard.flat else local
+        target.add_(values.reshape(target.shape))
+
+    def container(self, shape: Sequence[int], *dimensions: int) -> Container:
+        """Return one of this whole shape, of which ranks hold parts as they do of `dimensions`."""
+        if not self.shard.flat:
+            return Container.divided(self.shard, shape, self.axes_cutting(*dimensions))
+        size = min(math.prod(shape), self.size) if self.shard.flat.is_rigid else math.prod(shape)
+        return Container(torch.empty(size, device="meta"), "", [])
 
     def axes_cutting(self, *dimensions: int) -> list[int]:
         return [axis for axis, dimension in self.cuts.items() if dimension in dimensions]
 
     def groups_cutting(self, dimension: int) -> list[Any]:
         """Return the process groups whose ranks hold the other parts along this dimension."""
+        axes, flat = self.axes_cutting(dimension), self.shard.flat
         parameter: Any = self.shard.parameter
-        groups = (parameter.device_mesh.get_group(axis) for axis in self.axes_cutting(dimension))
+        groups = (flat.group if flat else parameter.device_mesh.get_group(axis) for axis in axes)
         return [group for group in groups if group.size() > 1]
 
 
-def is_matrix(matrix: Matrix) -> bool:
-    return matrix.shard.parameter.ndim > 1 and min(matrix.whole[ROWS:]) > 1
+def matrices_of(shard: Shard) -> list[Matrix]:
+    """Return those of its weights that have at least two rows and two columns."""
+    if shard.flat:
+        found = (_whole_rows(shard, piece) for piece in shard.flat.pieces)
+        return [matrix for matrix in found if matrix is not None]
+    matrix = Matrix.of(shard)
+    return [matrix] if shard.parameter.ndim > 1 and min(matrix.whole[ROWS:]) > 1 else []
+
+
+def _whole_rows(shard: Shard, piece: Piece) -> Matrix | None:
+    """Return the rows that a piece holds whole. Its ragged ends are left out."""
+    sides = [length for length in piece.shape if length != 1]
+    if len(sides) < 2 or not math.prod(sides):
+        return None
+    columns = math.prod(sides[1:])
+    skipped = min(-piece.start % columns, piece.size)
+    shape = 1, (piece.size - skipped) // columns, columns
+    if shard.flat and shard.flat.group is not None:
+        return Matrix(shard, shape, (1, sides[0], columns), {0: ROWS}, piece.offset + skipped)
+    return Matrix(shard, shape, shape, {}, piece.offset + skipped) if shape[ROWS] else None
+
+
+def by_parameter(
+    shards: Iterable[Shard],
+    found: Iterable[tuple[Matrix, dict[str, Container]]],
+    names: Sequence[str],
+) -> Containers:
+    """Return the containers of these shards' matrices. Those within one flat shard are joined.
+
+    A flat shard has all `names`, even without a matrix, because other ranks' may have one.
+    """
+    parts, joined = defaultdict(list), {}
+    for matrix, containers in found:
+        parts[id(matrix.shard.parameter)].append(containers)
+    for shard in shards:
+        own = parts[id(shard.parameter)]
+        if shard.flat:
+            joined[id(shard.parameter)] = {
+                f"flat_{name}": Container.joined(shard, [c[name] for c in own if name in c])
+                for name in names
+            }
+        elif own:
+            joined[id(shard.parameter)] = own[0]
+    return joined
 
 
 def sample_of(stacks: Tensor, count: int) -> Tensor:
@@ -83,11 +143,11 @@ def sample_of(stacks: Tensor, count: int) -> Tensor:
 def scratch_container(matrix: Matrix, numbers: int, samples: int, entries: int) -> Container:
     """Return room on each rank for a few numbers, and for samples of up to `entries` in all."""
     # A multiple of the first dimension reaches every rank that holds a part of that.
-    first = matrix.shard.parameter.shape[0]
+    first = 1 if matrix.shard.flat else matrix.shard.parameter.shape[0]
     height = first * math.ceil(FEWEST_ROWS / first)
     entries = min(entries, max(math.prod(matrix.whole) // 4, FEWEST_ENTRIES))
     width = numbers + math.ceil(samples * entries / height)
-    return Container.divided(matrix.shard, (height, width), matrix.cuts)
+    return matrix.container((height, width), STACK, ROWS, COLUMNS)
 
 
 def even_block(length: int, largest: int) -> int:
@@ -107,9 +167,10 @@ def in_batches(
     """Yield lists of like matrices, few enough that stacking them needs no large temporary."""
     kinds = defaultdict(list)
     for item in items:
-        shard, shape, whole, cuts = matrix_of(item)
+        shard, shape, whole, cuts, _ = matrix_of(item)
         form = form_of(item), whole, str(cuts)
         kinds[shard.group, shard.sharding, shard.dtype, shard.device, shape, form].append(item)
     for (*_, device, shape, _), members in kinds.items():
-        most = max(chunk_limit(device) // (math.prod(shape) or 1), 1)
+        limit = chunk_limit(device) * (1 if device.type == "cpu" else CHUNKS_PER_DEVICE_BATCH)
+        most = max(limit // (math.prod(shape) or 1), 1)
         yield from (members[start : start + most] for start in range(0, len(members), most))

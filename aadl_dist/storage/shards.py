@@ -88,6 +88,24 @@ def _partial_terms(tensor: Tensor) -> int:
     return math.prod(size for placement, size in sizes if placement == Partial("sum"))
 
 
+class Piece(NamedTuple):
+    """A run of one weight's entries, within a flat shard."""
+
+    shape: Sequence[int]  # of the whole weight
+    start: int  # in the weight
+    size: int
+    offset: int  # in the shard
+
+
+class Flat(NamedTuple):
+    """What lies in a shard that was cut without regard to the weights' shapes."""
+
+    pieces: list[Piece]
+    ranks: int  # that share the weights
+    group: Any = None  # their process group, if each of them has a piece of every weight
+    is_rigid: bool = False  # a checkpoint takes only tensors of the shard's own shape and dtype
+
+
 class Shard(NamedTuple):
     """A trainable parameter of this rank. It holds no view, since wrappers rebind `.data`."""
 
@@ -99,6 +117,7 @@ class Shard(NamedTuple):
     device: torch.device
     number: int = 0  # its place among all the optimizer's parameters, of any rank
     aliases: tuple[Tensor, ...] = ()  # other parameters that lie within its memory
+    flat: Flat | None = None  # filled in when its memory is allocated
 
     @classmethod
     def of(cls, parameter: Tensor, group: int, sharding: Hashable, number: int = 0) -> "Shard":

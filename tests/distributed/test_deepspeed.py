@@ -18,6 +18,8 @@ OFFLOAD = {
     "zero_force_ds_cpu_optimizer": False,
 }
 BFLOAT16 = {"bf16": {"enabled": True}}
+# Several master shards in a group, and parameters that are gathered for each use.
+SUB_GROUPS = {"zero_optimization": {"sub_group_size": 9, "stage3_param_persistence_threshold": 0}}
 RIDGE = {"acceleration_type": "anderson", "reg_acc": 1e-3, "relaxation": 0.8}
 # The stage, further configuration, whether to accelerate late, and our options.
 SCENARIOS = [
@@ -25,6 +27,9 @@ SCENARIOS = [
     (1, {}, False, {"safeguard": "loss"}),
     (2, {}, True, RIDGE),
     (2, {"gradient_accumulation_steps": 2, **OFFLOAD}, True, {}),
+    (3, {}, False, {"safeguard": "loss"}),
+    (3, SUB_GROUPS, True, RIDGE),
+    (3, OFFLOAD, True, {"acceleration_type": "outer_nesterov"}),
 ]
 
 
@@ -56,6 +61,13 @@ class EngineRun(Run):
         if late:
             assert accelerate(wrapper, store_each_nth=2, **options) is wrapper
 
+    @property
+    def weights(self):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
+            return super().weights
+
     def train(self, steps):
         for _ in range(steps * self.engine.gradient_accumulation_steps()):
             self.engine.backward((self.engine(self.data[0]) - self.data[1]).float().square().mean())
@@ -78,7 +90,7 @@ def observe(run):
     return run.train(1).weights, averaged, run.stats.steps, run.stats.jumps
 
 
-def test_zero_1_and_2_equal_the_one_process_run():
+def test_each_stage_equals_the_one_process_run():
     def job(_):
         return [observe(EngineRun(*engine, **options)) for *engine, options in SCENARIOS]
 
@@ -109,12 +121,33 @@ def test_failed_trials_leave_no_trace():
     run_on_ranks(2, job)
 
 
-def test_resume_is_exact_whenever_accelerate_is_called(tmp_path):
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_preconditioner_gains_on_whole_rows_and_resumes_exactly(stage, tmp_path):
+    make = partial(EngineRun, stage, acceleration_type="preconditioned", store_each_nth=None)
+
     def job(_):
-        make = partial(EngineRun, 2, BFLOAT16)
+        run, resumed = make().train(75), make()
+        run.engine.save_checkpoint(tmp_path)
+        resumed.engine.load_checkpoint(tmp_path)
+        assert_same(resumed.train(15).weights, run.train(15).weights)
+        return run.weights
+
+    plain, ours = (Run(network(torch.float32), three_groups, plain=True) for _ in range(2))
+    torch.nn.utils.vector_to_parameters(run_on_ranks(3, job)[0], ours.model.parameters())
+    assert ours.loss() < plain.train(110).loss()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_resume_is_exact_whenever_accelerate_is_called(stage, tmp_path):
+    def job(_):
+        make = partial(EngineRun, stage, BFLOAT16)
         source = make().train(11)
         source.engine.save_checkpoint(tmp_path)
+        with averaged_weights(source.optimizer):
+            source.engine.save_checkpoint(tmp_path / "averaged")
         expected = observe(source)
+        (run := make()).engine.load_checkpoint(tmp_path / "averaged")
+        assert_same(observe(run), expected)
         assert source.stats.jumps > 5
         for late in (False, True):
             run = make(late=late)
@@ -156,7 +189,6 @@ def test_the_takeover_is_noticed_before_any_step_and_after_plain_ones():
 
 def test_other_modes_are_refused():
     refused = [
-        (3, {}, "Stage3"),
         (0, BFLOAT16, "FP16_UnfusedOptimizer"),
         (1, BFLOAT16 | {"data_types": {"grad_accum_dtype": "fp32"}}, "below stage 2"),
     ]

@@ -25,18 +25,27 @@ def test_layouts_that_keep_weights_whole_equal_one_process():
 
 @pytest.mark.parametrize(
     ("layout", "size"),
-    [("fsdp2", 3), ("hsdp", 4), ("tensor_parallel", 4), ("fsdp2_tensor_parallel", 4)],
+    [
+        ("fsdp2", 3),
+        ("hsdp", 4),
+        ("tensor_parallel", 4),
+        ("fsdp2_tensor_parallel", 4),
+        ("fsdp1_full_shard", 3),
+        ("fsdp1_full_shard_orig", 3),
+        ("fsdp1_hybrid_shard_orig", 4),
+        ("fsdp1_no_shard_orig", 2),
+    ],
 )
 def test_layouts_that_cut_weights_gain_and_keep_replicas_equal(layout, size):
     def job(_):
-        run = build(layout, store_each_nth=None, **KIND).train(90)
+        run = build(layout, store_each_nth=None, **KIND).train(120)
         check_replicas(run.optimizer)
         return whole_weights(run)
 
     first, *others = run_on_ranks(size, job)
     assert_same(others, [first] * len(others))
     torch.nn.utils.vector_to_parameters(first, (run := build(plain=True)).model.parameters())
-    assert run.loss() < build(plain=True).train(115).loss()
+    assert run.loss() < build(plain=True).train(145).loss()
 
 
 def test_only_a_refresh_or_a_sync_communicates():
@@ -64,7 +73,9 @@ def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
         "ddp": (save_with_dcp, load_with_dcp),
         "ddp, one file": (save_on_the_first_rank, load_consolidated),
         "zero": (save_consolidated, load_consolidated),
-        "fsdp2": (save_with_dcp, load_with_dcp),
+        **dict.fromkeys(
+            ["fsdp2", "fsdp1_full_shard", "fsdp1_full_shard_orig"], (save_with_dcp, load_with_dcp)
+        ),
     }
 
     def onwards(run):
@@ -87,10 +98,15 @@ def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
         assert_same(resumed(rank), expected := list(map(onwards, runs.values())))
         return expected
 
-    *expected, expected_cut = run_on_ranks(2, unbroken)[0]
-    *whole, cut = run_on_ranks(3, resumed)[0]
-    assert_near([*whole, cut[0]], [*expected, expected_cut[0]])
-    assert torch.cosine_similarity(cut[1], expected_cut[1], 0) > 0.8  # the rows' factors restart
+    expected, found = run_on_ranks(2, unbroken)[0], run_on_ranks(3, resumed)[0]
+    for name, (shown, move), (expected_shown, expected_move) in zip(
+        routes, found, expected, strict=True
+    ):
+        assert_near(shown, expected_shown)
+        if "fsdp" in name:  # the factors of rows that are cut anew start again
+            assert torch.cosine_similarity(move, expected_move, 0) > 0.8
+        else:
+            assert_near(move, expected_move)
 
 
 def test_replicas_that_round_differently_are_made_equal_and_go_on_plainly():

@@ -258,8 +258,7 @@ def test_every_type_resumes_the_raw_weights_from_inside_averaged_weights(layout,
     save, load = CONSOLIDATED if layout == "zero" else DCP
 
     def job(_):
-        shaped = [] if "fsdp1" in layout else ["preconditioned"]
-        for kind in ("auto", "identity", "outer_nesterov", "quasi_newton", *shaped):
+        for kind in ("auto", "identity", "outer_nesterov", "quasi_newton", "preconditioned"):
             (folder := tmp_path / kind).mkdir(exist_ok=True)
             run, resumed = (build(layout, acceleration_type=kind) for _ in range(2))
             with averaged_weights(run.train(11).optimizer):

@@ -5,8 +5,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from aadl_dist.distributed.layouts.base import Layout
+from aadl_dist.distributed.layouts.deepspeed import under_deepspeed as taken_over
 from aadl_dist.distributed.layouts.post_local import PostLocalLayout
 from aadl_dist.distributed.layouts.zero import OssLayout, ZeroLayout
+
+__all__ = ["layout_of", "taken_over"]
 
 # By name, so that neither fairscale nor torch.distributed.optim has to be imported.
 LAYOUTS = {

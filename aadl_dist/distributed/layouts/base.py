@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from aadl_dist.distributed.layouts.fsdp import FsdpModules, is_flattened
-from aadl_dist.optimizers import parameters_of
-from aadl_dist.storage.shards import Shard, without_aliases
+from aadl_dist.optimizers import parameters_by_group, parameters_of
+from aadl_dist.storage.shards import Flat, Shard, without_aliases
 
 Ranks = tuple[int, ...]
 
@@ -22,8 +22,8 @@ Ranks = tuple[int, ...]
 class Update(Protocol):
     """Our part of one update of all parameter groups."""
 
-    def before(self, loss: Any, group: int | None = None) -> None:
-        """The gradients of this group, or of all, are ready."""
+    def before(self, loss: Any, turn: int | None = None, is_last: bool = True) -> None:
+        """The gradients are ready: all of them, or those of the shards with this `turn`."""
 
     def after(self) -> None:
         """The optimizer has stepped."""
@@ -40,7 +40,7 @@ class Sharding:
     # The lines of ranks through this one, and those of them along which it is only copied.
     axes: tuple[Ranks, ...] = ()
     replicated: tuple[Ranks, ...] = ()
-    is_flat: bool = False  # a stretch of many tensors laid end to end
+    turn: int = 0  # in which call of `step` it is updated, where one update takes several
 
     @classmethod
     def across(cls, group: Any) -> "Sharding":
@@ -142,19 +142,23 @@ class Layout:
         numbers = {id(p): number for number, p in enumerate(parameters_of(self.global_optimizer))}
         shards = [
             Shard.of(parameter, index, shardings[id(parameter)], numbers[id(parameter)])
-            for index, group in enumerate(self.local_optimizer.param_groups)
-            for parameter in group["params"]
+            for index, parameters in enumerate(parameters_by_group(self.local_optimizer))
+            for parameter in parameters
             if chosen[numbers[id(parameter)]] == "1"
             and parameter.layout == torch.strided
             and not nn.parameter.is_lazy(parameter)
         ]
         return without_aliases(shards)
 
+    def flat(self, parameter: Tensor) -> Flat | None:
+        """Return what lies in a parameter that is a flat shard."""
+        return self._fsdp.flat(parameter) if is_flattened(parameter) else None
+
     def outline(self) -> list[Any] | None:
         """Return a list that stays equal while the shards do. It is far cheaper to make."""
         found: list[Any] = [self]
-        for index, group in enumerate(self.local_optimizer.param_groups):
-            for p in group["params"]:
+        for index, parameters in enumerate(parameters_by_group(self.local_optimizer)):
+            for p in parameters:
                 if is_flattened(p) or p.layout != torch.strided or nn.parameter.is_lazy(p):
                     return None
                 found.append((index, id(p), p.data_ptr(), p.shape, p.dtype, p.device))

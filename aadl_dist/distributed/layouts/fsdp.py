@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from aadl_dist.storage.shards import Flat, Piece
 from aadl_dist.workarounds import fully_sharded_modules, search_heap
 
 KINDS = (FSDPModule, FullyShardedDataParallel)
@@ -28,6 +29,18 @@ class FsdpModules:
         """FSDP1's module for each parameter's id, with or without `use_orig_params`."""
         modules = self._find(list(filter(is_flattened, tensors)))
         return {id(p): module for module in modules for p in _own_parameters(module)}
+
+    def flat(self, parameter: Tensor) -> Flat:
+        """Return what lies in a shard of FSDP1's, with or without `use_orig_params`."""
+        handle: Any = self.flattened([parameter])[id(parameter)]._handle
+        whole, pieces = handle.flat_param, []
+        for index, (shape, info) in enumerate(
+            zip(whole._shapes, whole._shard_param_infos, strict=True)
+        ):
+            if info.in_shard and (parameter is whole or parameter is whole._params[index]):
+                offset = info.offset_in_shard if parameter is whole else 0
+                pieces.append(Piece(shape, info.intra_param_start_idx, info.numel_in_shard, offset))
+        return Flat(pieces, handle.world_size if handle.uses_sharded_strategy else 1, is_rigid=True)
 
     def reshard(self, parameters: list[Tensor]) -> None:
         """Drop what a forward without a backward leaves, or the next forward would reuse it.

@@ -15,6 +15,8 @@ from aadl_dist.storage.matrices import COLUMNS, ROWS, STACK, Matrix, sample_of, 
 from aadl_dist.storage.shards import Shard, real_view
 
 CHANGES = 4  # that the factors learn from at a refresh
+STEP_NAMES = [f"step{row}" for row in range(CHANGES)]
+CONTAINER_NAMES = ["row_covariance", "column_covariance", "notes", *STEP_NAMES]
 ITERATES, ENTRIES = 4, 1024  # that the relaxation samples of each weight
 SAMPLES = ITERATES + 1  # the last is of the newest stored iterate
 # A loop that writes a weight may be projecting it, and a whitened step would then end at another
@@ -53,7 +55,9 @@ class Plan(NamedTuple):
         room = notes.capacity // (matrix.shape[STACK] or 1) - len(Notes._fields)
         entries = max(min(room // SAMPLES, ENTRIES, matrix.shape[ROWS] * matrix.shape[COLUMNS]), 0)
         named = {"row_covariance": of_rows, "column_covariance": of_columns, "notes": notes}
-        named |= {f"step{index}": Container.like(matrix.shard) for index in range(CHANGES)}
+        for name in STEP_NAMES:
+            flat = matrix.shard.flat
+            named[name] = matrix.container(matrix.shape) if flat else Container.like(matrix.shard)
         return cls(matrix, (rows, columns, entries), {k: c for k, c in named.items() if c})
 
 
@@ -78,54 +82,60 @@ class Batch:
         samples = self._zero.new_zeros(count, SAMPLES, entries)
         self.iterates, self._stored = samples[:, :ITERATES], samples[:, ITERATES]
         self._start: Tensor | None = None
+        self._kept: float | Tensor = 1.0  # the share of the weights that their decay leaves
         for index, plan in enumerate(plans):
             contents = {
                 "row_covariance": [self.rows.covariance],
                 "column_covariance": [self.columns.covariance],
                 "notes": [numbers, samples],
-                **{f"step{row}": [change] for row, change in enumerate(self._changes)},
+                **{name: [change] for name, change in zip(STEP_NAMES, self._changes, strict=True)},
             }
             for name, container in plan.containers.items():
                 container.contents.extend(t.narrow(0, index * stack, stack) for t in contents[name])
 
-    def remember_start(self, decay: float | Tensor, loss_scale: Tensor | None) -> Tensor:
-        """Before the optimizer steps. Return whether each gradient surges, as 1, or 0 or -1."""
-        gradients, usual = self._stack(_dense_gradient), self.notes.usual_gradient
+    def remember_start(
+        self, decay: float | Tensor, loss_scale: Tensor | None, follows_iterate: bool
+    ) -> Tensor:
+        """Before the optimizer steps. Return 1 for each gradient that surges, and else -1 or 0."""
+        weights, gradients = self._weights(), self._stack(_dense_gradient)
+        self._notice_writes(weights, follows_iterate)
         # 0 / 0 marks the entries without a gradient, which stay as the optimizer leaves them.
-        self._start = torch.addcdiv(self._weights(), self._zero, gradients)
-        if isinstance(decay, Tensor) or decay:
-            self._start.mul_(1 - decay)
+        self._start, self._kept = torch.addcdiv(weights, self._zero, gradients), 1 - decay
+        usual = self.notes.usual_gradient
         size = lengths(gradients) if loss_scale is None else lengths(gradients) / loss_scale
         size.nan_to_num_(0.0, 0.0, 0.0)
         earlier = torch.where(usual > 0, usual, size)
         torch.lerp(earlier, torch.minimum(size, 2 * earlier), 0.05 * size.sign(), out=usual)
         return (size - SURGE * earlier).sign_().mul_(size.sign())
 
-    def notice_writes(self, follows_iterate: bool) -> None:
+    def _notice_writes(self, weights: Tensor, follows_iterate: bool) -> None:
         """Pause the matrices that the loop has written since the last step.
 
         A write after a stored iterate may be an outer step, as in a hand-written DiLoCo, which is
         harmless. Unlike a clamp, a mask or a cap on a norm, that makes some entries grow.
         """
         known = self.notes.checksum
-        is_written = (self._checksums() != known) & (known != 0)
+        is_written = (_checksums(weights) != known) & (known != 0)
         if follows_iterate:
-            growth = self._sample().abs() - self._stored.abs()
+            growth = self._sample(weights).abs() - self._stored.abs()
             is_written &= ((growth < 0).any(1) & ~(growth > 0).any(1)).view_as(is_written)
         self.notes.pause.sub_(1).clamp_(min=0).masked_fill_(is_written, PAUSE)
 
     def note_weights(self, is_iterate: bool) -> None:
-        self._start = None
-        self.notes.checksum.copy_(self._checksums())
+        self._start, weights = None, self._weights()
+        self.notes.checksum.copy_(_checksums(weights))
         if is_iterate:
-            self._stored.copy_(self._sample())
+            self._stored.copy_(self._sample(weights))
 
     def take_step(self, overflow: Tensor | None) -> Tensor | None:
         """Return what the optimizer has just done, if it was given gradients."""
         start, self._start = self._start, None
         if start is None:
             return None
-        step = torch.sub(self._weights(), start, out=start).nan_to_num_(0.0, 0.0, 0.0)
+        if isinstance(self._kept, Tensor):  # a learning rate that lives on the device
+            start, self._kept = start.mul_(self._kept), 1.0
+        step = torch.sub(self._weights(), start, alpha=self._kept, out=start)
+        step.nan_to_num_(0.0, 0.0, 0.0)
         return step if overflow is None else step.mul_(overflow.to(step.device) == 0)
 
     def record(self, step: Tensor, row: int, is_second: bool) -> None:
@@ -151,34 +161,36 @@ class Batch:
     def correct(self, step: Tensor, relaxation: Tensor) -> Tensor:
         """Replace the optimizer's step by the whitened one. Return the difference.
 
-        Wherever the result is not finite, the optimizer's step stands.
+        Wherever the lengths are 0 or not finite, the optimizer's step stands.
         """
-        notes, whitened = self.notes, self.rows.whiten(self.columns.whiten(step.mT).mT)
+        whitened = self.rows.whiten(self.columns.whiten(step.mT).mT)
         whitened = step.sign().abs_().mul_(whitened)
-        length, whitened_length = lengths(step), lengths(whitened).nan_to_num_(0.0, 0.0, 0.0)
-        excess = (whitened_length / length * notes.usual_step / notes.usual_whitened).nan_to_num_(
-            0, 0
-        )
-        torch.maximum(notes.outlier * OUTLIER_DECAY, excess, out=notes.outlier)
-        trust = ((OUTLIERS[1] - notes.outlier) / (OUTLIERS[1] - OUTLIERS[0])).clamp_(0, 1)
-        weight = torch.where(notes.usual_whitened > 0, 0.1, 1.0).to(length)
-        notes.usual_step.lerp_(length, weight)
-        notes.usual_whitened.lerp_(whitened_length, weight)
-        # The usual ratio, but never a longer step than the optimizer's: unsteady runs diverge.
-        scale = torch.minimum(notes.usual_step / notes.usual_whitened, length / whitened_length)
-        trust.masked_fill_(notes.pause > 0, 0)
-        difference = whitened.mul_(scale * relaxation * trust).addcmul_(step, trust, value=-1)
-        difference.nan_to_num_(0.0, 0.0, 0.0)
+        scale, trust = self._scale(lengths(step), lengths(whitened))
+        scale.mul_(relaxation).mul_(trust).nan_to_num_(0.0, 0.0, 0.0)
+        difference = whitened.mul_(scale).addcmul_(step, trust.mul_(scale.sign()), value=-1)
         for matrix, part in zip(self.matrices, difference.chunk(len(self.matrices)), strict=True):
-            real_view(matrix.shard.parameter).add_(part.reshape(matrix.shard.shape))
+            matrix.add_to(real_view(matrix.shard.parameter), part)
         return difference
+
+    def _scale(self, length: Tensor, whitened_length: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the factor on each whitened step, and the share of the step that it replaces."""
+        notes, ratio = self.notes, length / whitened_length
+        excess = (notes.usual_step / notes.usual_whitened).div_(ratio).nan_to_num_(0.0, 0.0)
+        torch.maximum(notes.outlier * OUTLIER_DECAY, excess, out=notes.outlier)
+        trust = (OUTLIERS[1] - notes.outlier).div_(OUTLIERS[1] - OUTLIERS[0]).clamp_(0, 1)
+        weight = notes.usual_whitened.sign().mul_(-0.9).add_(1)  # 1 for the first, and then 0.1
+        notes.usual_step.lerp_(length.nan_to_num_(0.0, 0.0), weight)
+        notes.usual_whitened.lerp_(whitened_length.nan_to_num_(0.0, 0.0), weight)
+        # The usual ratio, but never a longer step than the optimizer's: unsteady runs diverge.
+        scale = torch.minimum(notes.usual_step / notes.usual_whitened, ratio)
+        return scale, trust.masked_fill_(notes.pause > 0, 0)
 
     def sample_weights(self) -> None:
         self.iterates.copy_(self.iterates.roll(-1, 1))
-        self.iterates[:, -1] = self._sample()
+        self.iterates[:, -1] = self._sample(self._weights())
 
-    def _sample(self) -> Tensor:
-        return sample_of(self._weights(), self.iterates.shape[2])
+    def _sample(self, weights: Tensor) -> Tensor:
+        return sample_of(weights, self.iterates.shape[2])
 
     def _weights(self) -> Tensor:
         return self._stack(lambda shard: real_view(shard.parameter))
@@ -188,12 +200,11 @@ class Batch:
         parts = [matrix.view(tensor_of(matrix.shard)) for matrix in self.matrices]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self._zero.dtype)
 
-    def _checksums(self) -> Tensor:
-        bits = bits_of(self._weights()).view(len(self.notes.checksum), 1, -1)
-        low, high = (
-            bits.sum(2, keepdim=True, dtype=torch.int32).view(torch.int16).float().split(1, 2)
-        )
-        return torch.add(high, low, alpha=251).add_(0.5)  # exact in float32, and never 0
+
+def _checksums(weights: Tensor) -> Tensor:
+    sums = bits_of(weights).view(len(weights), 1, -1).sum(2, keepdim=True, dtype=torch.int32)
+    low, high = sums.view(torch.int16).float().split(1, 2)
+    return torch.add(high, low, alpha=251).add_(0.5)  # exact in float32, and never 0
 
 
 def has_dense_gradient(shard: Shard) -> bool:

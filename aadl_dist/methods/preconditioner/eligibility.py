@@ -5,8 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from aadl_dist.distributed.exchange import is_flat
-from aadl_dist.storage.matrices import Matrix, is_matrix
+from aadl_dist.storage.shards import Shard
 
 # The classes whose `step` is a direction plus a weight decay, by package. Other optimizers may
 # keep their own weights, as schedule-free ones do, or project them. Muon and SOAP whiten already.
@@ -23,16 +22,12 @@ KNOWN_STEPS = {
 }
 
 
-def obstacle(matrix: Matrix, optimizer: Optimizer) -> str | None:
-    """Return why this weight takes the optimizer's own steps, as a key of `report.OBSTACLES`."""
-    asked = choice_of(optimizer.param_groups[matrix.shard.group])
+def obstacle(shard: Shard, optimizer: Optimizer) -> str | None:
+    """Return why a parameter takes the optimizer's own steps, as a key of `report.OBSTACLES`."""
+    asked = choice_of(optimizer.param_groups[shard.group])
     if asked is False:
         return "exempt"
-    if is_flat(matrix.shard):
-        return "flat_shard"
-    if not is_matrix(matrix):
-        return "no_matrix"
-    if getattr(matrix.shard.parameter, "manifold", None) is not None:
+    if getattr(shard.parameter, "manifold", None) is not None:
         return "manifold"
     return None if asked or _is_known(optimizer) else "unknown_optimizer"
 

@@ -42,7 +42,7 @@ def plan(matrix: Matrix, side: int) -> tuple[Form, Container | None]:
     largest = SMALL_MATRIX_BLOCK if length * samples <= SMALL_MATRIX else BLOCK
     block = even_block(length, min(largest, THINNEST * max(samples, FEWEST_SAMPLES)))
     shape = stack * math.ceil(length / block) * block, block
-    container = Container.divided(matrix.shard, shape, matrix.axes_cutting(STACK, side))
+    container = matrix.container(shape, STACK, side)
     stack, length = matrix.shape[STACK], matrix.shape[side]
     block = fitting_block(
         length, block, lambda size: stack * math.ceil(length / size) * size**2 <= container.capacity
@@ -82,7 +82,10 @@ class Factor:
             floor = FLOOR + SHRINKAGE * self.form.scarcity / steps
             relative = self.covariance * (variances[0].numel() / steps) + floor * identity
             root = inverse_root(relative.flatten(0, 1)).view_as(relative)
-            self.root = torch.where(steps > 0, root, identity)
+            # It is not finite before the first lesson, or if a checkpoint has rounded the sums.
+            self.root = torch.where(
+                lengths(root.flatten(1, 2))[..., None].isfinite(), root, identity
+            )
 
     def _cut(self, matrices: Tensor) -> Tensor:
         if padding := self._blocks * self.form.block - self.form.length:

@@ -15,7 +15,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from aadl_dist.methods.interface import Context, Method
-from aadl_dist.methods.preconditioner.batch import CHANGES, Batch, Plan, has_dense_gradient
+from aadl_dist.methods.preconditioner.batch import (
+    CHANGES,
+    CONTAINER_NAMES,
+    Batch,
+    Plan,
+    has_dense_gradient,
+)
 from aadl_dist.methods.preconditioner.eligibility import choice_of, obstacle
 from aadl_dist.methods.preconditioner.relaxation import (
     EVIDENCE,
@@ -26,7 +32,7 @@ from aadl_dist.methods.preconditioner.relaxation import (
 from aadl_dist.objective import decoupled_decay
 from aadl_dist.options import Options
 from aadl_dist.storage.containers import Containers
-from aadl_dist.storage.matrices import COLUMNS, ROWS, Matrix, in_batches
+from aadl_dist.storage.matrices import COLUMNS, ROWS, by_parameter, in_batches, matrices_of
 from aadl_dist.storage.vectors import Vectors, Workspace
 
 # The steps of the first refreshes, whose lessons change the factors most, and the later period.
@@ -44,18 +50,21 @@ class Progress:
 
 class Batches(Workspace):
     def __init__(self, vectors: Vectors, optimizer: Optimizer) -> None:
-        matrices = [Matrix.of(shard) for shard in vectors.shards]
-        obstacles = [obstacle(matrix, optimizer) for matrix in matrices]
-        self.obstacles = Counter(filter(None, obstacles))
-        plans = [Plan.of(m) for m, found in zip(matrices, obstacles, strict=True) if not found]
+        obstacles = [(shard, obstacle(shard, optimizer)) for shard in vectors.shards]
+        eligible = [shard for shard, found in obstacles if not found]
+        plans = [Plan.of(matrix) for shard in eligible for matrix in matrices_of(shard)]
+        self.obstacles = Counter(found for _, found in obstacles if found)
+        weights = sum(len(shard.flat.pieces) if shard.flat else 1 for shard in eligible)
+        self.obstacles += Counter(no_matrix=weights - len(plans))
         batches = in_batches(plans, lambda plan: plan.matrix, lambda plan: plan.forms)
         self.every = [Batch(members, vectors.options) for members in batches]
         self.filled = [batch for batch in self.every if batch.size]
         self.sparse: set[int] = set()  # the numbers of shards whose last gradient was sparse
-        self._plans = plans
+        self._plans, found = plans, ((plan.matrix, plan.containers) for plan in plans)
+        self._containers = by_parameter(eligible, found, CONTAINER_NAMES)
 
     def containers(self) -> Containers:
-        return {id(plan.matrix.shard.parameter): plan.containers for plan in self._plans}
+        return self._containers
 
     def derived(self) -> list[Tensor]:
         return [side.root for batch in self.every for side in (batch.rows, batch.columns)]
@@ -88,19 +97,21 @@ class Preconditioner(Method):
     def on_gradients(self, step: Context) -> None:
         if step.number <= self.options.wait_iterations:
             return
-        batches, groups = self._batches(step), {bucket.group for bucket in step.buckets}
+        batches, ready = self._batches(step), {(b.group, b.sharding) for b in step.buckets}
         follows_iterate = step.stride > 1 and step.schedule.stored_at == step.number - 1
         loss_scale = getattr(step.optimizer, "grad_scale", None)
         with step.phase("precondition"):
-            for batch in (batch for batch in batches.filled if batch.group in groups):
+            for batch in (
+                batch for batch in batches.filled if (batch.group, batch.sharding) in ready
+            ):
                 group, shards = step.groups[batch.group], [m.shard for m in batch.matrices]
                 dense = list(map(has_dense_gradient, shards))
                 for shard, is_dense in zip(shards, dense, strict=True):
                     if not is_dense and shard.has_gradient:
                         batches.sparse.add(shard.number)
                 if any(dense) and choice_of(group) is not False:
-                    batch.notice_writes(follows_iterate)
-                    vote = batch.remember_start(decoupled_decay(step.optimizer, group), loss_scale)
+                    decay = decoupled_decay(step.optimizer, group)
+                    vote = batch.remember_start(decay, loss_scale, follows_iterate)
                     self._votes[batch.sharding, vote.device].append((batch, vote))
 
     def after_step(self, step: Context) -> None:
