@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Compiling all of torch takes minutes, so Python compiles and caches only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench notebooks
+.PHONY: demo test bench notebooks docs
 
 demo: $(VENV)/examples.installed
 	OMP_NUM_THREADS=1 $(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ bench: $(VENV)/bench.installed
 notebooks: $(VENV)/test.installed
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
+docs: $(VENV)/docs.installed
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --conf-dir docs . build/docs
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -28,6 +31,6 @@ $(VENV)/examples.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile --editable ".[examples]"
 	touch $@
 
-$(VENV)/bench.installed $(VENV)/test.installed: $(VENV)/%.installed: $(VENV)/examples.installed
+$(VENV)/bench.installed $(VENV)/docs.installed $(VENV)/test.installed: $(VENV)/%.installed: $(VENV)/examples.installed
 	$(BIN)/python -m pip install --no-compile --editable ".[examples,$*]"
 	touch $@

@@ -141,7 +141,7 @@ def _model_and_batch(name: str) -> tuple[nn.Module, Tensor, Tensor]:
 
 
 def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
-    """Return the default's time over the rest of a training step, in one period of the refresh."""
+    """Return the preconditioner's time over the rest of a training step, in one period of the refresh."""
     model, inputs, targets = (part.to(device) for part in _model_and_batch(name))
     optimizer: torch.optim.Optimizer = (
         torch.optim.AdamW(model.parameters(), 1e-3)
@@ -151,8 +151,10 @@ def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
 
     def backward(count: int) -> None:
         optimizer.zero_grad()
-        batch = torch.randperm(len(inputs))[:count]
-        loss_on(model, inputs[batch], targets[batch]).backward()
+        batch, labels = (
+            tensor[torch.randperm(len(inputs))[:count]] for tensor in (inputs, targets)
+        )
+        loss_on(model, batch, labels).backward()
 
     def timed_step() -> float:
         backward(2)
@@ -160,10 +162,8 @@ def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
 
     forward = median(seconds(partial(backward, len(inputs)), device) for _ in range(3))
     plain = median(timed_step() for _ in range(5))
-    accelerate(optimizer)
+    accelerate(optimizer, "preconditioned")
     ours = [timed_step() for _ in range(2 * REFRESH_PERIOD)]
-    if stats(optimizer).regime != "preconditioning":
-        raise RuntimeError(f"the timed steps were not preconditioned:\n{stats(optimizer)}")
     return (mean(ours[REFRESH_PERIOD:]) - plain) / (forward + plain)
 
 

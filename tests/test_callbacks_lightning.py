@@ -12,8 +12,10 @@ from callback_twin import assert_state, bare_loop, launch, my_batch, normalised,
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from problems import adam, assert_same
+from lightning.pytorch.strategies import DeepSpeedStrategy
+from problems import adam, assert_same, network
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.functional import mse_loss
 
 from aadl_dist import accelerate, stats
 from aadl_dist.integrations.lightning import AccelerationCallback
@@ -164,6 +166,37 @@ def test_the_switch_logging_and_what_follows_a_fit(tmp_path):
         assert_same(state_of(network), averaged[13])
 
     launch(1, job)
+
+
+class OnCpu(DeepSpeedStrategy):
+    """Lightning lets only GPUs use DeepSpeed, which itself runs on a CPU."""
+
+    def setup_environment(self):
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+    @property
+    def root_device(self):
+        return torch.device("cpu", self.local_rank)
+
+
+def test_under_deepspeed_stage_3_it_validates_and_ends_on_the_average_and_resumes(tmp_path):
+    def job():
+        def run(*callbacks, **settings):
+            strategy = OnCpu(stage=3, process_group_backend="gloo", logging_batch_size_per_gpu=1)
+            module = Module()
+            module.network = network(torch.float32)
+            module.loss = lambda batch: mse_loss(module.network(batch[0].float()), batch[1].float())
+            return fit(13, ours(), *callbacks, module=module, strategy=strategy, **settings)
+
+        _, averaged, expected = bare_loop(13, model=network(torch.float32))
+        whole = run(ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=9))
+        assert stats(whole.optimizers[0]).jumps == expected.jumps > 0
+        final = state_of(whole.lightning_module.network)
+        torch.testing.assert_close(final, averaged[13], rtol=0, atol=1e-4)
+        assert_holds(run(resume=tmp_path / "step=9.ckpt"), final)
+
+    launch(2, job, deepspeed=True)
 
 
 def test_several_optimizers_resume_exactly(tmp_path):

@@ -1,8 +1,11 @@
 """It is still the user's optimizer: schedulers, hooks, closures, scalers, copies and compilers."""
 
 import copy
+import itertools
 import pickle
+import sys
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -211,6 +214,27 @@ def test_dropping_the_optimizer_frees_the_history_without_the_collector():
     assert ring() is not None
     del run.optimizer
     assert ring() is None
+
+
+def test_an_interrupt_at_any_line_of_a_step_leaves_autograd_on():
+    def interrupt_at(line):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if event == "line" and next(lines) == line:
+                raise KeyboardInterrupt
+            return trace if "aadl_dist/engine" in frame.f_code.co_filename else None
+
+        return trace
+
+    for line in range(0, 400, 3):
+        run = Run(acceleration_type="identity").train(1)
+        run.closure()
+        sys.settrace(interrupt_at(line))
+        with suppress(KeyboardInterrupt):
+            run.optimizer.step()
+        sys.settrace(None)
+        assert torch.is_grad_enabled(), line
 
 
 def test_a_step_that_outlives_its_optimizer_says_so():

@@ -95,7 +95,7 @@ class NoiseTest(Switch):
         overshoot = max(-float((gram / np.outer(lengths, lengths)).min()), 0.0)
         strides = (step.number - (moved_at or STRIDES_TO_FIRST_JUMP * step.stride)) / step.stride
         jumps_fail = strides >= PATIENCE or not (moved_at or overshoot)
-        is_noisy = share > CERTAIN + overshoot or (share > NOISY and jumps_fail)
+        is_noisy = share > CERTAIN + overshoot / 2 or (share > NOISY and jumps_fail)
         return "noisy" if is_noisy else "smooth"
 
 

@@ -63,10 +63,9 @@ class Matrix(NamedTuple):
             local = local.reshape(-1)[self.offset : self.offset + self.size]
         return local.reshape(self.shape)
 
-    def add_to(self, local: Tensor, values: Tensor) -> None:
-        """Add to the matrices of a tensor that has the shard's shape."""
-        target = self.view(local) if self.shard.flat else local
-        target.add_(values.reshape(target.shape))
+    def target(self, local: Tensor) -> Tensor:
+        """Return a view of the same entries, which can be written but may have another shape."""
+        return self.view(local) if self.shard.flat else local
 
     def container(self, shape: Sequence[int], *dimensions: int) -> Container:
         """Return one of this whole shape, of which ranks hold parts as they do of `dimensions`."""

@@ -168,8 +168,9 @@ class Batch:
         scale, trust = self._scale(lengths(step), lengths(whitened))
         scale.mul_(relaxation).mul_(trust).nan_to_num_(0.0, 0.0, 0.0)
         difference = whitened.mul_(scale).addcmul_(step, trust.mul_(scale.sign()), value=-1)
-        for matrix, part in zip(self.matrices, difference.chunk(len(self.matrices)), strict=True):
-            matrix.add_to(real_view(matrix.shard.parameter), part)
+        targets = [matrix.target(real_view(matrix.shard.parameter)) for matrix in self.matrices]
+        parts = zip(difference.chunk(len(targets)), targets, strict=True)
+        torch._foreach_add_(targets, [part.reshape(target.shape) for part, target in parts])
         return difference
 
     def _scale(self, length: Tensor, whitened_length: Tensor) -> tuple[Tensor, Tensor]:

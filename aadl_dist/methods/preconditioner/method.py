@@ -107,7 +107,9 @@ class Preconditioner(Method):
                 group, shards = step.groups[batch.group], [m.shard for m in batch.matrices]
                 dense = list(map(has_dense_gradient, shards))
                 for shard, is_dense in zip(shards, dense, strict=True):
-                    if not is_dense and shard.has_gradient:
+                    if is_dense:
+                        batches.sparse.discard(shard.number)
+                    elif shard.has_gradient:
                         batches.sparse.add(shard.number)
                 if any(dense) and choice_of(group) is not False:
                     decay = decoupled_decay(step.optimizer, group)
