@@ -14,17 +14,28 @@ OTHER_AVERAGES = {"WeightAveraging", "StochasticWeightAveraging"}
 
 
 class AccelerationCallback(Callback):
-    """Accelerates the optimizers of each `fit`, and logs their `stats` under "aadl_dist/".
+    """A Lightning callback that accelerates the optimizers of each call of ``fit``.
+
+    The numbers of :func:`~aadl_dist.stats` are logged under the prefix ``aadl_dist/``.
 
     Args:
-        acceleration_type: As for `accelerate`.
-        use_averaged_weights: Validation, checkpoints and the model left by `fit` have the averaged
-            weights. Beside one of Lightning's own averaging callbacks, they have that one's.
-        **options: Those of `accelerate`, where `model` defaults to the LightningModule. An
-            optimizer that is accelerated already keeps its own.
+        acceleration_type: The method, as for :func:`~aadl_dist.accelerate`. The default is
+            ``"auto"``.
+        use_averaged_weights: Whether validation, checkpoints and the model that ``fit`` leaves
+            use the averaged weights. It is ignored if one of Lightning's own averaging callbacks
+            is present.
+        **options: The other options of :func:`~aadl_dist.accelerate`. ``model`` defaults to the
+            LightningModule. An optimizer that is already accelerated keeps its own options.
 
     Raises:
-        TypeError, ValueError: An option is bad.
+        TypeError: An option is unknown or has the wrong type.
+        ValueError: An option is out of range, or has no effect with the chosen method.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from aadl_dist.integrations.lightning import AccelerationCallback
+        >>> trainer = Trainer(max_epochs=10, callbacks=[AccelerationCallback()])
+        >>> trainer.fit(module, train_loader)
     """
 
     def __init__(

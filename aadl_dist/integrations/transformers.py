@@ -17,17 +17,28 @@ AVERAGED_METHODS = ("evaluate", "predict", "save_model", "_save_checkpoint")
 
 
 class AccelerationCallback(TrainerCallback):
-    """Accelerates the optimizer of each `train`, and logs its `stats` under "aadl_dist/".
+    """A Hugging Face callback that accelerates the optimizer of each call of ``Trainer.train``.
+
+    The numbers of :func:`~aadl_dist.stats` are logged under the prefix ``aadl_dist/``.
 
     Args:
-        acceleration_type: As for `accelerate`.
-        use_averaged_weights: Evaluation, checkpoints and the model left by `train` have the
-            averaged weights.
-        **options: Those of `accelerate`, where `model` defaults to the Trainer's. An optimizer
-            that is accelerated already keeps its own.
+        acceleration_type: The method, as for :func:`~aadl_dist.accelerate`. The default is
+            ``"auto"``.
+        use_averaged_weights: Whether evaluation, checkpoints and the model that ``train`` leaves
+            use the averaged weights.
+        **options: The other options of :func:`~aadl_dist.accelerate`. ``model`` defaults to the
+            Trainer's model. An optimizer that is already accelerated keeps its own options.
 
     Raises:
-        TypeError, ValueError: An option is bad.
+        TypeError: An option is unknown or has the wrong type.
+        ValueError: An option is out of range, or has no effect with the chosen method.
+            ``safeguard=True`` is refused, because the Trainer passes no closure to ``step``.
+
+    Example:
+        >>> from transformers import Trainer
+        >>> from aadl_dist.integrations.transformers import AccelerationCallback
+        >>> trainer = Trainer(model, args, train_dataset=data, callbacks=[AccelerationCallback()])
+        >>> trainer.train()
     """
 
     def __init__(
