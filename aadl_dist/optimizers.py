@@ -1,4 +1,4 @@
-"""Reading an optimizer's parameter groups."""
+"""Reading parameters and hyperparameters from an optimizer's groups."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ HIDDEN_PARAMETERS: WeakKeyDictionary[Optimizer, list[list[Tensor]]] = WeakKeyDic
 
 
 def parameters_by_group(optimizer: Optimizer) -> list[list[Tensor]]:
+    """Return the parameters of each group, including those that a framework hides."""
     hidden = HIDDEN_PARAMETERS.get(optimizer) if HIDDEN_PARAMETERS else None
     return hidden or [group["params"] for group in optimizer.param_groups]
 
@@ -25,6 +26,7 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def named_momenta(optimizer: Optimizer) -> list[float]:
+    """Return every group's `momentum` and first beta, where it has them."""
     found = []
     for group in optimizer.param_groups:
         betas = group.get("betas")
@@ -35,17 +37,22 @@ def named_momenta(optimizer: Optimizer) -> list[float]:
 
 
 def learning_rate_of(groups: list[dict[str, Any]]) -> float:
-    """Return the largest, or 0 if there is none. It may have to be read from a device."""
+    """Return the largest learning rate, or 0 if there is none. It may read from a device."""
     rates = (group.get("lr") for group in groups)
     return max((abs(float(rate)) for rate in rates if isinstance(rate, Real | Tensor)), default=0.0)
 
 
 def memory_of(momentum: float) -> int:
-    """In steps."""
+    """Return the number of steps over which this momentum averages the gradients."""
     return round(1 / max(1 - momentum, 1 / LONGEST_MEMORY))
 
 
 def has_zero_rate(group: dict[str, Any], read_device: bool = False) -> bool:
+    """Return whether a group's learning rate is 0.
+
+    One that lives on a GPU counts as nonzero unless `read_device` is set, because reading it would
+    stall every step.
+    """
     if type(rate := group.get("lr")) is float:
         return rate == 0
     # Reading a rate that lives on a GPU would stall every step, so only moves do.
@@ -54,7 +61,10 @@ def has_zero_rate(group: dict[str, Any], read_device: bool = False) -> bool:
 
 
 def is_dummy_step(optimizer: Optimizer) -> bool:
-    """torch.distributed.checkpoint steps with gradients of 0 to create the optimizer's state."""
+    """Return whether this is the step that torch.distributed.checkpoint takes to create state.
+
+    That step is taken on an optimizer without state, with all gradients set to 0.
+    """
     if optimizer.state:
         return False
     gradients = [p.grad for p in parameters_of(optimizer) if p.requires_grad]
@@ -63,4 +73,5 @@ def is_dummy_step(optimizer: Optimizer) -> bool:
 
 
 def is_from_torch(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer's class is one of torch's own."""
     return type(optimizer).__module__.partition(".")[0] == "torch"

@@ -1,4 +1,4 @@
-"""The options of `accelerate`, validated once."""
+"""The options of `accelerate`, and their validation."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,10 @@ LIMITS = {
 
 @dataclass(frozen=True)
 class Options:
-    """See `accelerate` for what each means. Pickles hold these, so a new one needs a default."""
+    """The validated options of one run. `accelerate` documents each of them.
+
+    Old pickles lack the newer options, so a new one needs a default.
+    """
 
     acceleration_type: str
     relaxation: float = 1.0
@@ -76,16 +79,20 @@ class Options:
         self._check_cooperation()
 
     def check_limits(self) -> None:
-        """Only for a new call: a pickle may come from before there were any."""
+        """Raise ValueError for an option above its limit.
+
+        Only `accelerate` calls this, because an old pickle may hold a larger value.
+        """
         for name, limit in LIMITS.items():
             if (getattr(self, name) or 0) > limit:
                 raise ValueError(self.complaint(name, f"at most {limit}"))
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the options by name, without the deep copies that `dataclasses.asdict` makes."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def shared(self) -> dict[str, str]:
-        """The options that all ranks must agree on, as text."""
+        """Return the options that all ranks must agree on, as text."""
         shared = self.as_dict()
         del shared["process_group"]
         for name in ("history_device", "compute_device"):
@@ -96,6 +103,7 @@ class Options:
         return {name: str(value) for name, value in shared.items()}
 
     def complaint(self, name: str, allowed: str) -> str:
+        """Return the error message for an option whose value is not what `allowed` describes."""
         return f"{name} must be {allowed}, got {getattr(self, name)!r}"
 
     def _normalise(self, name: str, value: Any) -> None:
@@ -128,6 +136,7 @@ class Options:
             raise TypeError(self.complaint(name, allowed))
 
     def _check_device(self, name: str) -> None:
+        """Check that the option names a usable device, and convert it to a `torch.device`."""
         value = getattr(self, name)
         if value is None:
             return
@@ -162,6 +171,7 @@ class Options:
             raise kind(self.complaint("history_dtype", f"None or one of {HISTORY_DTYPES}"))
 
     def _check_cooperation(self) -> None:
+        """Refuse options that need communication if `distributed` is False."""
         for name in ("local_sgd", "process_group"):
             if self.distributed is False and getattr(self, name) not in (None, False):
                 allowed = "None with distributed=False, which never communicates"

@@ -1,4 +1,4 @@
-"""Checking saved numbers against a dataclass's annotations before they are believed."""
+"""Validating saved values against the annotations of a dataclass."""
 
 import base64
 import math
@@ -16,12 +16,12 @@ _hints = cache(lambda kind: get_type_hints(kind, include_extras=True))
 
 
 def array_as_text(array: np.ndarray) -> str:
-    """For `json.dumps`, as its `default`."""
+    """Return an array as base64 text. Pass this function to `json.dumps` as `default`."""
     return base64.b64encode(array.astype("<f8").tobytes()).decode()
 
 
 def conform(kind: Any, saved: Any, name: str = "the state") -> Any:
-    """`saved`, which came from JSON, as a `kind`. A field that it lacks keeps its default.
+    """Return `saved`, which came from JSON, as an instance of `kind`. Missing fields get defaults.
 
     Raises:
         ValueError: Naming the first value that does not fit.

@@ -1,4 +1,4 @@
-"""What neither torch nor the frameworks offer a public way to do. Each says why it is needed."""
+"""Things that torch and the frameworks offer no public way to do. Each says why it is needed."""
 
 import gc
 import traceback
@@ -15,9 +15,10 @@ from torch.utils.hooks import RemovableHandle
 
 
 def search_heap(is_wanted: Callable[[type], bool]) -> list[Any]:
-    """No parameter refers to its FSDP1 module, and no optimizer to its DeepSpeed engine.
+    """Return all live objects whose class satisfies `is_wanted`.
 
-    It is the last resort where `model` does not lead there. It takes a good part of a second.
+    No parameter refers to its FSDP1 module, and no optimizer to its DeepSpeed engine. The search
+    takes a good part of a second, so it is the last resort where `model` does not lead to them.
     """
     everything = gc.get_objects()
     kinds = set(filter(is_wanted, set(map(type, everything))))
@@ -25,30 +26,39 @@ def search_heap(is_wanted: Callable[[type], bool]) -> list[Any]:
 
 
 def fully_sharded_modules() -> list[nn.Module]:
-    """No parameter refers to its FSDP2 module either, but torch keeps a table of them."""
+    """Return the modules in torch's table of FSDP2 modules, since no parameter refers to its own."""
     return list(_composable_state._module_state_mapping)
 
 
 def callers() -> Iterator[FrameType]:
-    """Only the caller tells `set_optimizer_state_dict`'s template from a save, and nothing that
-    Hugging Face's Trainer gives a callback refers to the Trainer."""
+    """Return the frames of the call stack, from the innermost outwards.
+
+    Only the caller tells `set_optimizer_state_dict`'s template from a save, and nothing that
+    Hugging Face's Trainer gives a callback refers to the Trainer.
+    """
     return (frame for frame, _ in traceback.walk_stack(None))
 
 
 def state_dict_being_set() -> dict[str, Any]:
-    """Return what `set_optimizer_state_dict` was given, if that is among the callers."""
+    """Return the state dict of a running `set_optimizer_state_dict` call, or else an empty dict."""
     frames = (frame for frame in callers() if frame.f_code.co_name == "_load_optim_state_dict")
     return next((frame.f_locals["state_dict"] for frame in frames), {})
 
 
 def before_any_forward(action: Callable[[nn.Module], object]) -> RemovableHandle:
-    """An optimizer does not know its modules, so a trial and a resume have to watch them all."""
+    """Call `action` with every module that is about to run, until the handle is removed.
+
+    An optimizer does not know its modules, so a loss trial and a resume have to watch them all.
+    """
     hook = torch.compiler.disable(lambda module, _: action(module) and None)
     return nn.modules.module.register_module_forward_pre_hook(hook)
 
 
 def is_profiling() -> bool:
-    """`record_function` costs a tenth of a small model's step even if nothing records."""
+    """Return whether a profiler is recording.
+
+    `record_function` costs a tenth of a small model's step even if none is.
+    """
     return torch.autograd._profiler_enabled()
 
 
@@ -58,8 +68,11 @@ def autograd_clock() -> int:
 
 
 def register_twin(private: Any, group: Any) -> None:
-    """`new_group` needs every rank of the world, so ours is made by hand. torch looks a group's
-    ranks up even when it is given the rank within the group."""
+    """Tell torch that the process group `private` has the same ranks as `group`.
+
+    `new_group` needs every rank of the world, so ours is made by hand. torch looks a group's ranks
+    up even when it is given the rank within the group.
+    """
     known_ranks = dist.distributed_c10d._world.pg_group_ranks
     known_ranks[private] = known_ranks[group]
     weakref.finalize(group, known_ranks.pop, private, None)

@@ -1,4 +1,4 @@
-"""The saved format. It names no live class, so a field's name is all that has to last.
+"""The checkpoint format. It names no class, so only the names of its fields have to stay.
 
 Tensors go into each parameter's own entry and the rest into the first parameter group: these are
 the only places that ZeRO's consolidation and torch.distributed.checkpoint carry and reshard.
@@ -31,7 +31,7 @@ Entry = dict[str, Any]
 
 @dataclass
 class SavedHistory:
-    """The header's `history`. Its other keys are the fields of `Counters`."""
+    """The value of "history" in the header, whose other keys are the fields of `Counters`."""
 
     history_depth: int
     stride: int
@@ -47,10 +47,11 @@ class SavedHistory:
 
 
 class UnusableHistory(Exception):
-    """Says why, for the warning."""
+    """A checkpoint's history cannot be used. The message completes "restarts, because ..."."""
 
 
 def cuts_of(containers: Containers) -> dict[str, list[str]]:
+    """Return how the ranks divide the containers of each name, for those that cannot reshard."""
     found: dict[str, set[str]] = {}
     for name, container in (item for each in containers.values() for item in each.items()):
         if container.cut:
@@ -59,10 +60,12 @@ def cuts_of(containers: Containers) -> dict[str, list[str]]:
 
 
 def ours(entry: Any) -> Entry:
+    """Return the items of a state entry or parameter group that this package has added."""
     items = entry.items() if isinstance(entry, dict) else ()
     return {key: value for key, value in items if isinstance(key, str) and key.startswith(HEADER)}
 
 
 def theirs(entry: Entry) -> Entry:
+    """Return a state entry or parameter group without this package's items."""
     mine = ours(entry)
     return {key: value for key, value in entry.items() if key not in mine}

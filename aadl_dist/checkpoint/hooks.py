@@ -1,4 +1,4 @@
-"""Putting our keys into an optimizer's state dict, and lifting them out again."""
+"""Adding our keys to an optimizer's state dict on a save, and removing them on a load."""
 
 import weakref
 from typing import Any
@@ -15,6 +15,8 @@ from aadl_dist.workarounds import state_dict_being_set
 
 
 class Hooks:
+    """Registers and implements the state-dict hooks of one accelerated optimizer."""
+
     def __init__(self, run: Run, ledger: Ledger) -> None:
         self._run, self._ledger = run, ledger
         self._taken: tuple[str | None, list[Entry]] = (None, [])
@@ -37,6 +39,7 @@ class Hooks:
         self._is_loading = False
 
     def _state_dict(self, *args: Any, **kwargs: Any) -> Entry:
+        """Call the optimizer's own `state_dict`, and add our keys if it ran no hooks."""
         whole = self._run.layout.global_optimizer
         saved = type(whole).state_dict(whole, *args, **kwargs)
         if _is_usual(saved) and not any(HEADER in group for group in saved["param_groups"]):
@@ -49,6 +52,7 @@ class Hooks:
         return saved
 
     def _load_state_dict(self, state_dict: Entry, *args: Any, **kwargs: Any) -> Any:
+        """Call the optimizer's own `load_state_dict` without our keys, and then load those."""
         whole = self._run.layout.global_optimizer
         self._is_loading = _is_usual(state_dict)
         try:
@@ -72,6 +76,7 @@ class Hooks:
             self._load(*taken)
 
     def remove(self) -> None:
+        """Remove the hooks, and any of our keys in the optimizer's live state."""
         while self._handles:
             self._handles.pop().remove()
         for name in self._overrides:
@@ -95,7 +100,10 @@ class Hooks:
         return state_dict if self._is_loading else self._strip(whole, state_dict)
 
     def _strip(self, whole: Optimizer, state_dict: Entry) -> Entry:
-        """Lift our keys out, or torch would cast them to the parameter's dtype."""
+        """Return the state dict without our keys, which are kept for `_finish_load`.
+
+        If they stayed in, torch would cast our tensors to the parameter's dtype.
+        """
         state, groups = _with_dropped_keys(state_dict["state"], state_dict["param_groups"])
         keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
         entries = [
@@ -109,6 +117,7 @@ class Hooks:
         return {**state_dict, "state": stripped, "param_groups": [theirs(g) for g in groups]}
 
     def _finish_load(self, _: Optimizer) -> None:
+        """Load what `_strip` has kept, now that the optimizer has loaded its own state."""
         if self._is_loading:
             return
         taken, self._taken = self._taken, (None, [])
@@ -134,7 +143,10 @@ class Hooks:
 
 
 def _with_dropped_keys(state: Entry, groups: list[Entry]) -> tuple[Entry, list[Entry]]:
-    """From a flattened state dict, torch passes on only the keys that the live optimizer has."""
+    """Return the state and groups with any of our keys that torch has dropped.
+
+    From a flattened state dict, torch passes on only the keys that the live optimizer has.
+    """
     names = groups[0]["params"] if groups and HEADER not in groups[0] else []
     flattened = state_dict_being_set() if names and isinstance(names[0], str) else {}
     if (header := flattened.get(f"param_groups.{names and names[0]}.{HEADER}")) is None:
@@ -153,7 +165,10 @@ def _weakly(method: Any) -> Any:
 
 
 def _is_usual(state_dict: Any) -> bool:
-    """A wrapper may nest it, and then leaves it to torch's own method, which runs the hooks."""
+    """Return whether a state dict has torch's own form.
+
+    A wrapper that nests it leaves the inner one to torch's method, which runs the hooks.
+    """
     return isinstance(state_dict, dict) and {"state", "param_groups"} <= state_dict.keys()
 
 

@@ -1,4 +1,4 @@
-"""From a header and entries to a live run. Whatever is wrong costs only the history."""
+"""Restoring a run from a header and entries."""
 
 import json
 import warnings
@@ -34,6 +34,10 @@ DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError)
 
 @torch.no_grad()
 def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> None:
+    """Restore a run. If the history is damaged or unsuitable, warn and go on without it.
+
+    `header` is None for the checkpoint of a plain optimizer.
+    """
     run.load(Counters(), is_lost=header is not None)
     if header is None:
         return
@@ -61,6 +65,7 @@ def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> 
 
 
 def _load_history(run: Run, ledger: Ledger, history: SavedHistory, entries: list[Entry]) -> None:
+    """Restore the methods' state, the average and the vectors, or raise `UnusableHistory`."""
     model, shown, extrapolation = run.options.model, run.slots.shown, run.slots.extrapolation
     # Only an extrapolation needs its own history. The average and the factors suit any type.
     if extrapolation in run.acting:
@@ -100,7 +105,7 @@ def _load_history(run: Run, ledger: Ledger, history: SavedHistory, entries: list
 def _load_vectors(
     run: Run, saved: dict[int, Entry], history: SavedHistory
 ) -> tuple[Vectors, dict[int, Tensor]]:
-    """Return them with the checksums of the weights that they belong to."""
+    """Return the restored vectors, and the checksums of the weights that they belong to."""
     layout, optimizer = run.layout, run.layout.local_optimizer
     # What was frozen then has no history, even if the loop has yet to freeze it again.
     digits = history.trainable + layout.trainable()[len(history.trainable) :]
@@ -139,13 +144,18 @@ def _load_vectors(
 
 
 def _expect(name: str, saved: list[Any], current: object) -> None:
+    """Raise `UnusableHistory` unless this run's value is among the saved ones."""
     if current not in saved:
         found = " and ".join(map(str, saved)) or "none"
         raise UnusableHistory(f"it was saved with {name} {found}, and this run has {current}")
 
 
 def _part(entry: Entry, name: str, like: Tensor, whose: str) -> Tensor:
-    """This rank's. torch shards only those tensors of a full state dict that it expected."""
+    """Return this rank's part of a saved tensor, or raise `UnusableHistory`.
+
+    It may have to be cut here, since torch shards only those tensors of a full state dict that it
+    expected.
+    """
     if not isinstance(saved := entry.get(name), Tensor):
         raise UnusableHistory(f"the checkpoint lacks {name} for {whose}")
     if saved.dtype == PLACEHOLDER and name != CHECKSUMS:

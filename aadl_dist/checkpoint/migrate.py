@@ -1,4 +1,4 @@
-"""Bringing the plain dicts of a released format up to today's, one version at a time."""
+"""Converting checkpoints of released formats to the current one, one version at a time."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ LONG_PAST_THE_WARM_UP = 10**6  # outer steps. Format 2 had no warm-up
 
 
 def migrate(header: Entry, entries: list[Entry]) -> Entry:
-    """The new header, with a reason under "lost" if the history could not come along.
+    """Return the header in the current format. If the history is lost, its key "lost" says why.
 
     `entries` are changed in place, but none of their tensors.
     """
@@ -26,6 +26,7 @@ def migrate(header: Entry, entries: list[Entry]) -> Entry:
 
 
 def _from_1(header: Entry, entries: list[Entry]) -> Entry:
+    """Convert format 1 to 2, which groups the counters and names the history's method."""
     progress, cursor = header["progress"] | {"moved_at": 0}, header["cursor"]
     history, notes = None, {}
     if cursor["averaged"]:
@@ -53,7 +54,10 @@ def _from_1(header: Entry, entries: list[Entry]) -> Entry:
 
 
 def _derive_average(cursor: Entry, capacity: int, entries: list[Entry]) -> bool:
-    """Until its third iterate, format 1 left the average to follow from the anchor and one row."""
+    """Fill in the average from the anchor and one row, and return whether that was possible.
+
+    Format 1 did not store the average before its third iterate.
+    """
     if cursor["averaged"] == 2:
         row, scale = cursor["newest"] % capacity, 8 / 9 - 1
     else:
@@ -68,6 +72,7 @@ def _derive_average(cursor: Entry, capacity: int, entries: list[Entry]) -> bool:
 
 
 def _from_2(header: Entry, _: list[Entry]) -> Entry:
+    """Convert format 2 to 3, which adds the clock and the monitor."""
     schedule, history = header["schedule"], header["history"]
     if history is not None:
         average, convert = history["average"], STATES_FROM_2.get(history["saved_as"])
@@ -83,6 +88,7 @@ def _from_2(header: Entry, _: list[Entry]) -> Entry:
 
 
 def _secant_from_2(history: Entry) -> Entry:
+    """Return the state of Anderson acceleration in format 3."""
     state = history["method"]
     old = {
         key: int(value) if value == int(value) else value for key, value in state["guard"].items()
@@ -97,7 +103,11 @@ def _secant_from_2(history: Entry) -> Entry:
 
 
 def _quasi_newton_from_2(history: Entry) -> Entry:
-    """One row no longer holds a pair, and the line of a move that awaited its verdict is lost."""
+    """Return the quasi-Newton state in format 3.
+
+    That format keeps one row spare, so the oldest pair may be dropped. A line search in progress is
+    lost.
+    """
     search, capacity = history["method"]["search"], history["history_depth"] - 1
     rows, columns, changes = (search["pairs"][key] for key in ("rows", "columns", "changes"))
     spare = capacity - 1
@@ -112,6 +122,7 @@ def _quasi_newton_from_2(history: Entry) -> Entry:
 
 
 def _from_3(header: Entry, entries: list[Entry]) -> Entry:
+    """Convert format 3 to 4, which holds the state of several methods."""
     schedule, history = header["schedule"], header["history"]
     if history is not None:
         name, state = history["saved_as"], history["method"]
@@ -127,7 +138,7 @@ def _from_3(header: Entry, entries: list[Entry]) -> Entry:
 
 
 def _covariances_from_3(entry: Entry) -> None:
-    """Format 3 kept each block as an eigenbasis, the moments in it, and the eigenvalues."""
+    """Add covariances to an entry, from format 3's eigenbases and the moments in them."""
     for old, new in (("rows", "row_covariance"), ("columns", "column_covariance")):
         if type(packed := entry.get(PREFIX + old)) is Tensor and packed.ndim == 3:
             basis, moments, _ = packed.split(packed.shape[2], 1)

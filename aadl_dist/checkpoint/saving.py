@@ -1,4 +1,4 @@
-"""From a live run to a header and one entry per parameter."""
+"""Turning a run into a header and one state-dict entry per parameter."""
 
 import json
 import warnings
@@ -44,6 +44,7 @@ NO_RAW_WARNING = (
 
 
 def save_header(run: Run, ledger: Ledger, with_history: bool) -> str:
+    """Return the JSON header: the counters, and the numbers that describe the history."""
     history, raw = None, _raw(run)
     vectors = run.memory.usable_vectors(run.layout) if with_history else None
     if vectors and run.clock.steps:
@@ -69,7 +70,7 @@ def save_header(run: Run, ledger: Ledger, with_history: bool) -> str:
 @torch.inference_mode(False)
 @torch.no_grad()
 def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
-    """For each parameter that this rank steps, in order: views of its vectors."""
+    """Return our tensors for each parameter that this rank steps, as views where possible."""
     parameters = list(parameters_of(run.layout.local_optimizer))
     left_out = ledger.left_out(run.layout.local_optimizer, run.tally.steps > 0)
     if not with_history or left_out.issuperset(map(id, parameters)):
@@ -116,7 +117,7 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
 
 
 def save_everything(run: Run, ledger: Ledger) -> tuple[str, list[Entry]]:
-    """Whatever `save_history` says: for copies and for replicas."""
+    """Return the header and entries regardless of `save_history`, for copies and for replicas."""
     exists = run.memory.usable_vectors(run.layout) is not None
     return save_header(run, ledger, exists), save_entries(run, ledger, exists)
 
@@ -138,14 +139,17 @@ def _is_loading_full_state() -> bool:
 
 
 def _raw(run: Run) -> Raw | None:
-    """The raw weights if the model does not hold them: in the block, or not yet after a load."""
+    """Return the raw weights if the model does not hold them, and otherwise None.
+
+    That is so inside `averaged_weights`, and just after loading a checkpoint that was saved there.
+    """
     if run.resumption is None or run.resumption.holds_raw(run.layout):
         return run.raw
     return run.resumption.raw
 
 
 def _checksums(run: Run, parameter: Tensor, has_raw: bool) -> Tensor:
-    """Of the weights that the model's file will hold."""
+    """Return the checksums of the values that the model's file will hold for this parameter."""
     resumption = run.resumption
     unverified = resumption is not None and (resumption.raw is None or has_raw)
     if resumption is not None and unverified and id(parameter) in resumption.checksums:

@@ -1,4 +1,4 @@
-"""`check_replicas` and `sync_replicas`. A history travels between replicas as a checkpoint."""
+"""Implements `check_replicas` and `sync_replicas`, which sends the history as a checkpoint."""
 
 import json
 
@@ -17,12 +17,14 @@ from aadl_dist.optimizers import parameters_of
 
 @torch.no_grad()
 def check(run: Run) -> None:
+    """Raise RuntimeError on every rank if the replicas differ."""
     topology = _meet_replicas(run, "check_replicas")
     repair.check(run.layout, topology, run.options.model)
 
 
 @torch.no_grad()
 def sync(run: Run, ledger: Ledger, takes_mean: bool) -> None:
+    """Make all replicas equal to the first, after averaging them if `takes_mean` is set."""
     topology = _meet_replicas(run, "sync_replicas")
     collectives = topology.collectives
     if collectives.alone:
@@ -44,6 +46,7 @@ def sync(run: Run, ledger: Ledger, takes_mean: bool) -> None:
 
 
 def _take_mean(run: Run) -> None:
+    """Replace the weights and running statistics by their means over the replicas."""
     if not run.replicas.is_local_sgd:
         raise ValueError("mean must be False unless the ranks train apart, as with local_sgd=True")
     run.memory.note_frozen(run.layout)
@@ -57,6 +60,7 @@ def _take_mean(run: Run) -> None:
 
 
 def _meet_replicas(run: Run, caller: str) -> Topology:
+    """Wait until all ranks have called `caller`, and return their topology."""
     if run.options.distributed is False:
         raise RuntimeError(f"{caller} must communicate, but the optimizer has distributed=False")
     if run.phase is Phase.STARTING:

@@ -1,4 +1,4 @@
-"""Talking to the other ranks, without ever pairing with a collective that is not ours."""
+"""Communication between ranks that cannot be mismatched with the user's own collectives."""
 
 import logging
 import weakref
@@ -34,11 +34,11 @@ _private_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary
 
 
 class Collectives:
-    """The ranks of one process group. Without a group, one rank that talks to nobody.
+    """Communicates among the ranks of one process group. Without a group, this rank is alone.
 
-    Numbers travel on a private group. Weights travel on the user's, but only after a roll call has
-    shown that every rank is here. Ranks are named by their global number, and `bytes_exchanged`
-    counts the size of each result.
+    Numbers travel on a private group. Weights travel on the user's, but only after a roll call,
+    which is a gather that checks that every rank is at the same point. Ranks are named by their
+    global number, and `bytes_exchanged` counts the size of each result.
     """
 
     def __init__(
@@ -61,11 +61,11 @@ class Collectives:
         self._serial = serial
 
     def announce(self, occasion: str, step: int = 0) -> None:
-        """The next gather also checks that all ranks are at this point."""
+        """Make the next gather a roll call, which checks that all ranks are at this point."""
         self._point, self._all_here = (OCCASIONS.index(occasion), step), False
 
     def all_gather(self, numbers: ArrayLike) -> Array:
-        """One row per rank. Every rank must pass equally many numbers."""
+        """Return the numbers of all ranks, one row each. Every rank must pass equally many."""
         row = np.asarray(numbers, dtype=np.float64)
         if self.alone:
             return row[None]
@@ -81,11 +81,12 @@ class Collectives:
         return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
 
     def text_from_first(self, text: str, longest: int) -> str:
+        """Return the first rank's text, padded with spaces to `longest` bytes."""
         sent = self._broadcast(_as_tensor(text.encode().ljust(longest)), self.ranks)
         return sent.numpy().tobytes().decode()
 
     def bytes_from_first(self, payload: bytes, ranks: Sequence[int]) -> bytes:
-        """The payload of `ranks[0]`. Only `ranks` take part."""
+        """Return the payload of `ranks[0]`. Only `ranks` take part."""
         if len(ranks) == 1:
             return payload
         size = int(self._broadcast(torch.tensor([len(payload)], device="cpu"), ranks))
@@ -93,7 +94,10 @@ class Collectives:
         return self._broadcast(content, ranks).numpy().tobytes()
 
     def total(self, values: Tensor, group: Any = None) -> Tensor:
-        """The sum over all ranks, in float32 or wider, bitwise the same on each. After a gather."""
+        """Return the sum over all ranks, in float32 or wider. A gather must come first.
+
+        The result is bitwise the same on every rank.
+        """
         dtype = torch.promote_types(values.dtype, torch.float32)
         total = values.to(self._carrier(values.device), dtype, copy=True).contiguous()
         with self._explained():
@@ -102,27 +106,31 @@ class Collectives:
         return total.to(values.device)
 
     def mean(self, values: Tensor) -> Tensor:
+        """Return the mean over all ranks, in float32 or wider. A gather must come first."""
         return self.total(values).div_(len(self.ranks))
 
     def copy_first(self, values: Tensor, ranks: Sequence[int]) -> None:
-        """Overwrite a contiguous tensor with that of `ranks[0]`, among `ranks`. After a gather."""
+        """Overwrite a contiguous tensor with that of `ranks[0]`. A gather must come first."""
         values.copy_(self._broadcast(values, ranks, self.group))
 
     def sum_within(self, group: Any, tensors: Sequence[Tensor]) -> None:
-        """Sum tensors in place over one axis of a mesh, in one all_reduce. After a gather."""
+        """Sum tensors in place over a subgroup, in one all_reduce. A gather must come first."""
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         parts = self.total(flat, group).split_with_sizes([tensor.numel() for tensor in tensors])
         for tensor, part in zip(tensors, parts, strict=True):
             tensor.copy_(part.view_as(tensor))
 
     def _carrier(self, device: torch.device) -> torch.device:
-        """The nearest device whose tensors the user's group can send."""
+        """Return the nearest device whose tensors the user's group can send."""
         types = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
         choices = (device, self.group.bound_device_id, self._weights_device)
         return next((d for d in choices if d and d.type in types), torch.device(types[0]))
 
     def _call_roll(self, row: Array) -> Array | None:
-        """The ranks' rows, if they were short enough to go along."""
+        """Raise RuntimeError unless all ranks are at the announced point.
+
+        Returns the ranks' rows if they were short enough to be sent along, and otherwise None.
+        """
         mine, fits = np.zeros(ROLL_CALL_SIZE), len(row) + 4 <= ROLL_CALL_SIZE
         mine[:4] = *self._point, self._serial, len(row)
         if fits:
@@ -148,6 +156,7 @@ class Collectives:
         return torch.stack(rows).cpu()
 
     def _broadcast(self, values: Tensor, ranks: Sequence[int], group: Any = None) -> Tensor:
+        """Return the tensor of `ranks[0]`, sent over `group` or else over the private group."""
         first, *others = map(self.ranks.index, ranks)
         with self._explained():
             group = group or _private_group(self.group)
@@ -167,6 +176,7 @@ class Collectives:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn the failure of a collective into an error that names its likely causes."""
         try:
             yield
         except torch.OutOfMemoryError:
@@ -180,12 +190,16 @@ class Collectives:
 
 
 def timeout_of(group: Any) -> Any:
+    """Return a process group's timeout, or None if its backend has none."""
     backend = group._get_backend(group._device_types[0])
     return getattr(getattr(backend, "options", None), "_timeout", None)
 
 
 def _private_group(group: Any) -> Any:
-    """Gloo, whose timeouts can be caught. The user's own group where gloo cannot start."""
+    """Return our own gloo group of the same ranks, or `group` itself if gloo cannot start.
+
+    Gloo is used because its timeouts can be caught.
+    """
     if group not in _private_groups:
         timeout = timeout_of(group)
         # MPI's has neither a timeout nor a store to meet through.
@@ -194,7 +208,7 @@ def _private_group(group: Any) -> Any:
 
 
 def _start_gloo(group: Any, timeout: timedelta) -> Any:
-    """None, on all ranks, if it fails on any."""
+    """Return a new gloo group of the same ranks. If it fails on any rank, return None on all."""
     shared, rank = dist.distributed_c10d._get_process_group_store(group), group.rank()
     # A store can outlive its groups, and then still holds their addresses.
     store = dist.PrefixStore(f"aadl_dist/{shared.add(f'aadl_dist/rank{rank}', 1)}", shared)

@@ -1,4 +1,4 @@
-"""All that a method sees of the ranks, and of how its tensors lie on them."""
+"""The interface through which a method communicates, and learns how its tensors are shared."""
 
 import json
 from collections import defaultdict
@@ -16,7 +16,7 @@ from aadl_dist.storage.shards import Shard
 
 
 class Exchange:
-    """Some ranks that work together. Without a topology, this rank alone."""
+    """Communicates among the ranks of a topology. Without a topology, this rank is alone."""
 
     def __init__(
         self, topology: Topology | None, is_local_sgd: bool = False, is_one_replica: bool = False
@@ -32,7 +32,7 @@ class Exchange:
 
     @property
     def replicas(self) -> int:
-        """How many copies of the model local SGD trains."""
+        """The number of copies of the model that local SGD trains."""
         return len(self.topology.counterparts.ranks) if self.topology else 1
 
     def replicas_agree(self, rows: Array) -> bool:
@@ -40,7 +40,7 @@ class Exchange:
         return self.topology is None or bool((rows == rows[self.topology.first_counterparts]).all())
 
     def share(self, sharding: Hashable) -> float:
-        """How much an element counts in a sum over ranks: 1 / its number of copies."""
+        """Return the weight of an element in a sum over ranks: 1 over its number of copies."""
         return 1.0 if self.topology is None or self.alone else self.topology.share(sharding)
 
     def agree(self, values: Tensor, sharding: Hashable) -> None:
@@ -61,9 +61,10 @@ class Exchange:
             self.collectives.sum_within(group, by_group[group])
 
     def census(self, said: Iterable[tuple[Shard, Any]]) -> list[tuple[int, dict[int, Any]]]:
-        """For each tensor of any rank, in order: its number, and what its holders say of it.
+        """Return each tensor of any rank, in order, as its number and its values by rank.
 
-        Pipeline stages' tensors may share a number, and so do the pieces of a flat one.
+        `said` pairs this rank's shards with values that JSON can hold. The tensors of different
+        pipeline stages may share a number, and so do the pieces of a flat one.
         """
         mine = {shard.number: (self._leader(shard), value) for shard, value in said}
         payloads = self.collectives.all_gather_bytes(json.dumps(mine).encode())
@@ -77,7 +78,7 @@ class Exchange:
         return [(number, holders) for (number, _), holders in sorted(found.items())]
 
     def _leader(self, shard: Shard) -> int:
-        """A rank that holds the same tensor. Going from leader to leader ends at the first one."""
+        """Return a rank that holds the same tensor. Following these leads to the first such rank."""
         sharding = cast(Sharding, shard.sharding)
         mesh = sharding.ranks if isinstance(shard.parameter, DTensor) and not self.alone else ()
         return min([self.rank, *mesh, *map(min, self._replica_axes(sharding))])
@@ -87,11 +88,11 @@ class Exchange:
 
 
 def _spacing(group: Any) -> int:
-    """Order the axes of a mesh alike on all ranks."""
+    """Return the distance between a group's ranks, which orders a mesh's axes alike everywhere."""
     first, second, *_ = dist.get_process_group_ranks(group)
     return abs(second - first)
 
 
 def is_flat(shard: Shard) -> bool:
-    """Return whether it was cut without regard to the weights' shapes."""
+    """Return whether a shard was cut without regard to the weights' shapes."""
     return shard.flat is not None

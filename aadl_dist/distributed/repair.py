@@ -24,12 +24,15 @@ EQUAL = 1e-6  # the mean of equal numbers can round to another
 
 
 class Replicated(NamedTuple):
+    """A named tensor, with the lines of ranks along which it is copied."""
+
     name: str
     tensor: Tensor
     axes: list[Ranks]
 
 
 def check(layout: Layout, topology: Topology, model: nn.Module | None) -> None:
+    """Raise RuntimeError on every rank, naming the first value that differs between replicas."""
     weights, stepped, buffers = _replicated(layout, topology, model)
     state = layout.local_optimizer.state
     items = [(f"parameter {name}", tensor, axes) for name, tensor, axes in weights]
@@ -62,7 +65,7 @@ def check(layout: Layout, topology: Topology, model: nn.Module | None) -> None:
 
 
 def copy_from_first(layout: Layout, topology: Topology, model: nn.Module | None) -> None:
-    """Parameters, buffers and the optimizer's own state."""
+    """Give every replica the first one's parameters, buffers and optimizer state."""
     collectives = topology.collectives
     weights, stepped, buffers = _replicated(layout, topology, model)
     for _, tensor, axes in (*weights, *buffers):
@@ -75,7 +78,7 @@ def copy_from_first(layout: Layout, topology: Topology, model: nn.Module | None)
 
 
 def start_as_one(layout: Layout, topology: Topology) -> bool:
-    """Give all replicas the first one's weights if theirs are unrelated, and say so."""
+    """Give all replicas the first one's weights if theirs are unrelated. Return whether it did."""
     parameters = [
         p for p in parameters_of(layout.global_optimizer) if p.is_floating_point() or p.is_complex()
     ]
@@ -93,7 +96,10 @@ def start_as_one(layout: Layout, topology: Topology) -> bool:
 
 
 def entries_from_first(layout: Layout, topology: Topology, entries: list[Any]) -> Iterator[Any]:
-    """A rank that only sends keeps its own tensors, so that its history is restored in place."""
+    """Yield the first replica's checkpoint entry for each parameter.
+
+    A rank that only sends keeps its own tensors, so that its history is restored in place.
+    """
     shardings = layout.state_shardings()
     for parameter, entry in zip(parameters_of(layout.local_optimizer), entries, strict=True):
         local = {key: local_tensor(value) for key, value in entry.items()}
@@ -106,7 +112,7 @@ def entries_from_first(layout: Layout, topology: Topology, entries: list[Any]) -
 def _replicated(
     layout: Layout, topology: Topology, model: nn.Module | None
 ) -> Iterator[list[Replicated]]:
-    """All parameters, those whose state this rank keeps, and the buffers."""
+    """Yield three lists: all parameters, those whose state this rank keeps, and the buffers."""
     layout.reshard()
     parameters = list(parameters_of(layout.global_optimizer))
     buffers = list(model.named_buffers()) if model is not None else []
@@ -126,7 +132,10 @@ def _replicated(
 
 
 def _sync_state(collectives: Collectives, state: Any, parameter: Tensor, axes: list[Ranks]) -> None:
-    """Entries are replaced whole, since a rank that skipped steps may lack them."""
+    """Replace a parameter's whole optimizer state by the first replica's.
+
+    It is not copied in place, since a rank that skipped steps may lack it.
+    """
     described = {
         key: (local_tensor(value), True) if isinstance(value, DTensor) else (value, False)
         for key, value in state.get(parameter, {}).items()
@@ -145,7 +154,7 @@ def _sync_state(collectives: Collectives, state: Any, parameter: Tensor, axes: l
 def from_first(
     collectives: Collectives, value: Any, axes: list[Ranks], device: torch.device | str = "cpu"
 ) -> Any:
-    """The value of the first replica: along each axis in turn, that of its first rank.
+    """Return the first replica's value, by taking that of the first rank along each axis in turn.
 
     Tensors that are sent from a GPU arrive on `device`, however deep they lie in the value.
     """

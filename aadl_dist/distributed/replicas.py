@@ -1,4 +1,4 @@
-"""The ranks' relations over a run: the handshake, the drift check and local SGD."""
+"""How the ranks relate to each other over a run: the handshake, the drift check and local SGD."""
 
 import logging
 from collections.abc import Callable
@@ -34,6 +34,8 @@ UNRELATED_WARNING = (
 
 @dataclass
 class Relations:
+    """What a checkpoint keeps of `Replicas`."""
+
     began_equal: bool = False  # all ranks were replicas at the first step
     found_apart: bool = False  # local SGD has switched itself on
     bytes_exchanged: int = 0
@@ -41,6 +43,8 @@ class Relations:
 
 
 class Replicas:
+    """Keeps the current topology, and what the run has found out about the ranks."""
+
     def __init__(self, layout: Layout, options: Options) -> None:
         check_cooperation(layout, options)
         self._layout, self._options = layout, options
@@ -67,15 +71,18 @@ class Replicas:
 
     @property
     def are_absent(self) -> bool:
+        """Whether this rank has no other rank to cooperate with."""
         group = group_for(self._layout, self._options)
         return group is None or group.size() == 1
 
     @property
     def are_apart(self) -> bool:
+        """Whether several replicas are trained by local SGD."""
         return self.is_local_sgd and not self.are_absent
 
     @property
     def have_own_rates(self) -> bool:
+        """Whether the ranks may rightly have different learning rates."""
         return self.is_local_sgd or self.topology.has_stages
 
     @property
@@ -85,7 +92,10 @@ class Replicas:
         return cooperates and self._world is not dist.group.WORLD
 
     def shake_hands(self, greeting: Greeting) -> Topology:
-        """As late as possible, because wrappers may swap the parameters."""
+        """Return the topology, which all ranks build together if there is no current one.
+
+        Call it as late as possible, because wrappers may replace the parameters.
+        """
         if self._topology is None or self.are_outdated:
             is_new = greeting.is_new or self.are_outdated or not self._began_equal
             self._greeting = greeting = greeting._replace(is_new=is_new, is_part=self._holds_part)
@@ -102,7 +112,10 @@ class Replicas:
         self._earlier_bytes, self._topology = self.bytes_exchanged, None
 
     def start(self, warn: Warn) -> bool:
-        """Whether the weights had to be replaced by the first rank's."""
+        """Check that the ranks can step together. Return whether the weights were replaced.
+
+        Under local SGD, replicas with unrelated weights all take those of the first rank.
+        """
         topology = self.topology
         if topology.unequal_steps:
             self.forget_handshake()
@@ -123,20 +136,27 @@ class Replicas:
         return replaced
 
     def meet_to_publish(self, occasion: str) -> None:
-        """Outside a step. The layout's own collective must not pair with another rank's DDP."""
+        """Wait for all ranks before publishing outside a step, if publishing is a collective.
+
+        Otherwise that collective might be matched with one of DDP's on another rank.
+        """
         if self._layout.publishes_together:
             collectives = collectives_for(self._layout, self._options)
             collectives.announce(occasion)
             collectives.all_gather([])
 
     def exchange(self, at_sync: bool) -> Exchange:
-        """Replicas that train apart act on their own between syncs."""
+        """Return the ranks that work together. Between syncs of local SGD, that is one replica."""
         if at_sync or not self.is_local_sgd:
             return Exchange(self.topology, self.is_local_sgd)
         return Exchange(self.topology.team, is_one_replica=True)
 
     def tell_parts_from_replicas(self, step: int) -> None:
-        """Ranks that all begin at 0 may hold different unknowns. Only their gradients can tell."""
+        """Compare the gradients of ranks that began with equal, constant weights.
+
+        Ranks that all begin at 0 may hold different unknowns. If their gradients differ, they are
+        no longer treated as replicas.
+        """
         if not (self._began_featureless and self._began_equal) or self.is_local_sgd:
             return
         parameters = parameters_of(self._layout.global_optimizer)
@@ -149,19 +169,21 @@ class Replicas:
             self.topology.announce(step)
 
     def drift_token(self, vectors: Vectors) -> int:
+        """Return this rank's term of the drift check, or 0 under local SGD."""
         return 0 if self.is_local_sgd else self.topology.drift_token(vectors)
 
     def identity(self) -> int:
-        """A checksum that finds new replicas, or 0 where there can be none."""
+        """Return a checksum of the weights by which `merge` finds new replicas, or 0 if it cannot."""
         topology = self.topology
         may_merge = topology.distinct_weights > 1 and not topology.all_are_replicas
         may_merge &= not (self.is_local_sgd or self._holds_part)
         return topology.plain_checksum() if may_merge else 0
 
     def merge(self, identities: Array) -> bool:
-        """Whether ranks that began unlike have been made equal, as wrapping in DDP does.
+        """Return whether ranks that began unequal have been made equal, as DDP's wrapper does.
 
-        They stay replicas even if unequal optimizer states have parted them again since.
+        If so, a new handshake is needed. They stay replicas even if unequal optimizer states have
+        made them differ again since.
         """
         if merged := identities[0] > 0 and len(set(identities)) < self.topology.distinct_weights:
             self._began_equal = len(set(identities)) == 1
@@ -169,12 +191,12 @@ class Replicas:
         return bool(merged)
 
     def share_gradients(self, vectors: Vectors) -> bool:
-        """Return whether all replicas have equal gradients, as DDP makes them. All ranks ask."""
+        """Return whether all replicas have equal gradients, as under DDP. All ranks must call it."""
         token = self.topology.drift_token(vectors, of_gradients=True)
         return not have_drifted(self.topology.collectives.all_gather([token])[:, 0])
 
     def switch_local_sgd_on(self) -> bool:
-        """Do so if `distributed=True` allows it, and return whether it does."""
+        """Switch local SGD on if `distributed=True` allows it, and return whether it is on."""
         automatic = self._options.distributed and self._options.local_sgd is None
         if automatic and self.topology.all_are_replicas:
             logging.getLogger("aadl_dist").info("the replicas differ: switching local SGD on")

@@ -28,7 +28,7 @@ def teams_of(leaders: dict[int, int]) -> list[tuple[int, ...]]:
 
 
 def subgroup(group: Any, ranks: tuple[int, ...]) -> Any:
-    """Return the process group of some of this group's ranks. Only they have to ask for it."""
+    """Return a process group of some of this group's ranks. Only those ranks have to call it."""
     known = _groups.setdefault(group, {})
     if ranks not in known:
         known[ranks] = dist.new_group(

@@ -1,4 +1,4 @@
-"""The ranks that accelerate one model together: the handshake, and who is whose replica."""
+"""Finding out which ranks train one model together, and which of them are replicas."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -25,7 +25,7 @@ _serials = itertools.count(1)
 
 
 class Greeting(NamedTuple):
-    """Where a rank's run stands."""
+    """What a rank tells the others about its run at the handshake."""
 
     steps: int
     momentum: float
@@ -36,7 +36,11 @@ class Greeting(NamedTuple):
 
 
 class Topology:
-    """Building one is the handshake: a single all_gather of fixed size."""
+    """Describes which ranks hold copies or shards of which tensors.
+
+    Constructing one is the handshake: a single all_gather of fixed size, which also checks that the
+    ranks have the same options.
+    """
 
     def __init__(self, layout: Layout, options: Options, greeting: Greeting) -> None:
         check_cooperation(layout, options)
@@ -86,11 +90,16 @@ class Topology:
         return sum(collectives.bytes_exchanged for collectives in used)
 
     def announce(self, step: int) -> None:
+        """Make the next gather check that all ranks are at this step."""
         for topology in filter(None, (self, self.team)):
             topology.collectives.announce("step", step)
 
     def declare_all_replicas(self, options: Options, greeting: Greeting) -> None:
-        """For local SGD, whose replicas need not begin equal."""
+        """Treat all ranks, or all teams of ranks, as replicas, even if their weights differ.
+
+        This is for local SGD. With a sharded model it creates process groups, so all ranks must
+        call it.
+        """
         if not self.same_shapes:
             raise ValueError("local_sgd needs the same parameter shapes on every rank")
         self.plain_replicas = self.collectives.ranks
@@ -110,11 +119,11 @@ class Topology:
         self.counterparts = collectives_for(self._layout, others)
 
     def note_start(self) -> None:
-        """A later load keeps this handshake, but is no news of the same kind."""
+        """Clear the flags that apply only to the first start after the handshake."""
         self.has_newcomers = self.count_was_lost = False
 
     def replica_axes(self, sharding: Hashable) -> list[Ranks]:
-        """Lines of ranks through this one along which a tensor is copied."""
+        """Return the lines of ranks through this one along which a tensor is copied."""
         sharding = cast(Sharding, sharding)
         if sharding == PLAIN:
             return [self.plain_replicas] if len(self.plain_replicas) > 1 else []
@@ -128,10 +137,11 @@ class Topology:
         return [axis for axis in (*axes, self._sharded_replicas) if len(axis) > 1]
 
     def share(self, sharding: Hashable) -> float:
+        """Return 1 over the number of ranks that hold a copy of the same elements."""
         return 1 / float(np.prod([len(axis) for axis in self.replica_axes(sharding)]))
 
     def drift_token(self, vectors: Vectors, of_gradients: bool = False) -> int:
-        """A number whose sum over all ranks is 0, modulo DIGEST_MODULUS, while replicas agree."""
+        """Return a number whose sum over all ranks is 0 modulo DIGEST_MODULUS if replicas agree."""
         token = 0
         for bucket in vectors.buckets:
             if axes := self.replica_axes(bucket.sharding):
@@ -143,6 +153,7 @@ class Topology:
         return token % DIGEST_MODULUS
 
     def plain_checksum(self) -> int:
+        """Return a checksum of the parameters that are not sharded."""
         parameters = list(parameters_of(self._layout.global_optimizer))
         shardings = self._layout.shardings(parameters)
         plain = (p for p in parameters if shardings[id(p)] == PLAIN)
@@ -155,7 +166,10 @@ class Topology:
         self._axes = [axis for sharding in by_size for axis in sharding.axes]
 
     def _identity(self, is_part: bool) -> dict[str, int]:
-        """What tells replicas from distinct parts. Plain tensors carry no mark but their values."""
+        """Return the checksums and flags that tell replicas from different parts of a model.
+
+        A plain tensor does not say who shares it, so its values have to.
+        """
         self.learn_shardings()
         layout, rank = self._layout, self.collectives.rank
         if self.collectives.alone:
@@ -183,6 +197,7 @@ class Topology:
         }
 
     def _find_replicas(self, table: dict[str, NDArray[np.float64]]) -> None:
+        """Find this rank's replicas in the gathered `_identity` of all ranks."""
         ranks = self.collectives.ranks
         row = {rank: index for index, rank in enumerate(ranks)}
 
@@ -236,7 +251,10 @@ def _is_constant(parameter: Tensor) -> bool:
 
 
 def check_cooperation(layout: Layout, options: Options) -> None:
-    """Refuse options that cannot suit the layout. FSDP2 may arrive late, so this runs twice."""
+    """Raise ValueError for options that do not suit the layout.
+
+    It runs in `accelerate` and again at the handshake, because FSDP2 may be applied in between.
+    """
     sharded = any(len(sharding.ranks) > 1 for sharding in layout.distinct_shardings())
     if sharded and options.distributed is False:
         raise ValueError(
@@ -257,12 +275,14 @@ def check_cooperation(layout: Layout, options: Options) -> None:
 
 
 def group_for(layout: Layout, options: Options) -> Any:
+    """Return the process group to cooperate in, or None if there is none."""
     if options.distributed is False or not (dist.is_available() and dist.is_initialized()):
         return None
     return options.process_group or layout.group or dist.group.WORLD
 
 
 def collectives_for(layout: Layout, options: Options) -> Collectives:
+    """Return new `Collectives` over the group that `group_for` chooses."""
     first = next(parameters_of(layout.global_optimizer), None)
     try:
         device = None if first is None else first.device

@@ -12,7 +12,11 @@ NEEDS = {"average": Vector("wide", is_position=True)}
 
 
 class Average:
-    """It spans about the last eighth of its iterates, at the peak learning rate."""
+    """A running average over about the last eighth of the iterates, at the peak learning rate.
+
+    The averaged weights are in the vector "average". This object holds their count, and the
+    averaged statistics.
+    """
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
@@ -23,9 +27,10 @@ class Average:
         self.statistics: Named = {}
 
     def weight(self, learning_rate_share: float, strides: float = 1.0) -> float:
-        """Return the weight of an iterate that comes so many strides after the last one.
+        """Return the weight of an iterate that comes `strides` sampling intervals after the last.
 
-        Averaging stands in for a decay of the learning rate, so the window shrinks with that rate.
+        Averaging stands in for a decay of the learning rate, so the window shrinks as the learning
+        rate falls.
         """
         past = learning_rate_share * (self.count + 7 - 7 * strides)
         return 8 * strides / (8 * strides + past) if strides else float(not learning_rate_share)
@@ -34,7 +39,10 @@ class Average:
     def update(
         self, vectors: Vectors, weight: float, mean: Callable[[Tensor], Tensor] | None
     ) -> None:
-        """`mean` is over the replicas of local SGD, whose statistics are never made equal."""
+        """Add the current weights and statistics to the average, with this weight.
+
+        `mean` averages a statistic over the replicas of local SGD, which never make theirs equal.
+        """
         statistics = self.blended_statistics(weight, mean)
         count, self.count = self.count + 1, 0  # so that an interrupted update is a restart
         for bucket in vectors.filled:
@@ -48,7 +56,7 @@ class Average:
     def blended_statistics(
         self, weight: float, mean: Callable[[Tensor], Tensor] | None = None
     ) -> Named:
-        """With this weight on the model's present ones."""
+        """Return the averaged statistics, blended with the model's current ones at this weight."""
         found = {}
         for name, buffer in sorted(statistics_of(self._model).items()):
             value = buffer.to(torch.promote_types(buffer.dtype, torch.float32), copy=True)

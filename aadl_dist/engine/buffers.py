@@ -1,4 +1,4 @@
-"""A model's running statistics, the only buffers whose average means anything."""
+"""Finding, writing and serializing a model's buffers. Only running statistics are averaged."""
 
 import base64
 import io
@@ -19,22 +19,24 @@ WRAPPER_NAMES = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wra
 
 
 def is_statistic(name: str) -> bool:
-    """By torch's convention, as in `running_mean`."""
+    """Return whether a buffer is named like a running statistic, as `running_mean` is."""
     return name.rpartition(".")[2].lstrip("_").startswith("running_")
 
 
 def statistics_of(model: nn.Module | None) -> Named:
+    """Return aliases of this rank's part of the running statistics, by name."""
     return {name: b for name, b in _floating_buffers(model).items() if is_statistic(name)}
 
 
 def write_buffers(live: Named, values: Named) -> None:
+    """Overwrite each live buffer that has a value of the same name and shape."""
     for name, buffer in live.items():
         if name in values and values[name].shape == buffer.shape:
             overwrite(buffer, values[name].to(buffer))
 
 
 def as_text(values: Named) -> str:
-    """Text, because FSDP1's broadcast of a checkpoint drops tensors that are no parameter's."""
+    """Return tensors as text, since FSDP1 drops those that belong to no parameter from a load."""
     archive = io.BytesIO()
     if values:
         arrays = {
@@ -46,6 +48,7 @@ def as_text(values: Named) -> str:
 
 
 def from_text(text: str, model: nn.Module | None) -> Named:
+    """Return the tensors that `as_text` has encoded. Raise ValueError if the text is damaged."""
     try:
         arrays = np.load(io.BytesIO(base64.b64decode(text))) if text else {}
         values = {key: torch.from_numpy(array) for key, array in arrays.items()}
@@ -55,7 +58,10 @@ def from_text(text: str, model: nn.Module | None) -> Named:
 
 
 class _InOrder(Mapping[str, Tensor]):
-    """Format 1 has no names. They are found on first use, since a pickle's model may come later."""
+    """Names the buffers of format 1, which saved only their order.
+
+    The names are looked up on first use, because a pickle may restore the model later.
+    """
 
     def __init__(self, values: list[Tensor], model: nn.Module | None) -> None:
         self._values, self._model = values, model
@@ -82,7 +88,7 @@ def _floating_buffers(model: nn.Module | None) -> Named:
 
 
 def buffers_of(model: nn.Module | None) -> Named:
-    """Aliases of this rank's elements of the dense ones."""
+    """Return aliases of this rank's part of the dense buffers, by their names without wrappers."""
     found: Named = {}
     for name, buffer in () if model is None else model.named_buffers():
         if buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer):

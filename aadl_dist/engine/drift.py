@@ -1,4 +1,4 @@
-"""What a sync does about replicas that should be equal, and are not."""
+"""Handling replicas that should be equal, but are found to differ at a sync."""
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.repair import copy_from_first
@@ -27,7 +27,11 @@ ROUNDING_WARNING = (
 
 
 def follow_relations(run: Run, vectors: Vectors, identities: Array, tokens: Array | None) -> bool:
-    """Act on what a sync has shown of the ranks. Return whether the history has to restart."""
+    """Handle ranks that have become replicas or have drifted apart. Return whether to restart.
+
+    `identities` and `tokens` are the gathered values of `Replicas.identity` and
+    `Replicas.drift_token`. `tokens` is None if this sync did not check for drift.
+    """
     replicas = run.replicas
     if replicas.merge(identities):
         run.shake_hands()

@@ -1,4 +1,4 @@
-"""Local SGD: replicas train on their own, and each sync gives all of them their mean."""
+"""Local SGD: replicas take their own steps, and each sync replaces them by their mean."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,10 @@ SHARED_GRADIENTS_WARNING = (
 def average_replicas(
     vectors: Vectors, layout: Layout, topology: Topology, warn: Callable[[str], None] | None = None
 ) -> None:
-    """Give all replicas their mean, unless some weights are not finite."""
+    """Replace each replica's weights by the mean, unless some weights are not finite.
+
+    If `warn` is given, it is called when the replicas have never been found to differ.
+    """
     groups = (layout.groups[bucket.group] for bucket in vectors.buckets)
     moving = [not has_zero_rate(group, read_device=True) for group in groups]
     checks = warn is not None and not topology.has_parted and any(moving)

@@ -1,4 +1,4 @@
-"""Keeping the vectors in step with the parameters, which may be added, frozen, moved or loaded."""
+"""Allocating the vectors, and following parameters that are added, frozen, moved or loaded."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -24,18 +24,20 @@ IS_COVERED = str.maketrans("0123", "0101")
 
 
 class NoRoomForHistory(Exception):
-    """A step raises it. A save or a load does without the history."""
+    """The history cannot be allocated. A step raises this; a save or a load goes on without it."""
 
 
 class HistoryTooLarge(NoRoomForHistory, torch.OutOfMemoryError):
-    """Gives the size, and the options that shrink it."""
+    """The history does not fit in memory. The message names the options that shrink it."""
 
 
 class Unsuitable(NoRoomForHistory, ValueError):
-    """Names the option that this device cannot serve."""
+    """An option does not suit the parameters or their device. The message names the option."""
 
 
 class Memory:
+    """Owns a run's vectors, and keeps track of which parameters they cover."""
+
     def __init__(self, slots: Slots, options: Options, layout: Layout) -> None:
         _check_dtype(options, parameters_of(layout.local_optimizer))
         _check_density(slots, options, layout)
@@ -59,7 +61,7 @@ class Memory:
         return vectors
 
     def provide(self, vectors: Vectors, methods: Iterable[Method], layout: Layout) -> None:
-        """Give these methods their memory, and take that of the others."""
+        """Allocate the memory of these methods, and free that of the others."""
         methods = list(methods)
         for idle in (m for m in self._slots.methods if m not in methods):
             vectors.free(idle.needs)
@@ -88,26 +90,32 @@ class Memory:
         return vectors
 
     def adopt(self, vectors: Vectors | None, covered: str = "") -> None:
+        """Replace the vectors. `covered` has a "1" for each parameter that the new ones cover."""
         self.vectors, self.covered, self._outline, self._trainable = vectors, covered, None, ""
 
     def note_export(self, checksums: Tensor, vectors: Vectors) -> None:
+        """Record that the state-dict entry with these checksums aliases the vectors."""
         self._exports[checksums] = vectors
 
     def aliased_by(self, checksums: object) -> Vectors | None:
+        """Return the vectors that the state-dict entry with these checksums aliases, if any."""
         return self._exports.get(checksums) if isinstance(checksums, Tensor) else None
 
     def expire_exports(self) -> None:
-        """A state dict aliases the vectors, so one kept past a change must not pass for valid."""
+        """Invalidate the checksums of earlier state dicts, before the vectors are written.
+
+        A state dict aliases the vectors, so one that is kept past a change must not pass for valid.
+        """
         while self._exports:
             local_tensor(self._exports.popitem()[0]).add_(1)
 
     def note_frozen(self, layout: Layout) -> None:
-        """At every step."""
+        """Update `pasts` from the parameters' `requires_grad`. It is called at every step."""
         if (trainable := layout.trainable()) != self._trainable:
             self.pasts, self._trainable = self._pasts_with(trainable), trainable
 
     def note_gradients(self, layout: Layout) -> bool:
-        """Cover tensors that are given a gradient without requiring one. Return if any is new."""
+        """Cover tensors that have a gradient without requiring one. Return whether any is new."""
         if "0" not in self.pasts:
             return False
         pairs = zip(self.pasts, parameters_of(layout.global_optimizer), strict=True)
@@ -116,7 +124,7 @@ class Memory:
         return is_new
 
     def follow_parameters(self, layout: Layout, methods: list[Method], may_drop: bool) -> bool:
-        """Return whether the vectors had to be made anew, and so are empty."""
+        """Make the vectors cover the current parameters. Return whether they are new and empty."""
         outline, wanted = layout.outline(), self.pasts.translate(IS_COVERED)
         self.covered = self.covered or wanted
         if not may_drop and not _grows(self.covered, wanted):
@@ -133,7 +141,10 @@ class Memory:
         return True
 
     def usable_vectors(self, layout: Layout, despite_growth: bool = False) -> Vectors | None:
-        """Return None if parameters were added or replaced."""
+        """Return the vectors, or None if parameters have been added or replaced since.
+
+        With `despite_growth`, added parameters are tolerated.
+        """
         if self.vectors is None:
             return None
         wanted = self.wanted(layout)
@@ -151,7 +162,10 @@ class Memory:
         return self._pasts_with(layout.trainable()).translate(IS_COVERED)
 
     def frozen(self, layout: Layout) -> list[Tensor]:
-        """Return those frozen for the first time. If all are, the user is only evaluating."""
+        """Return the parameters that are frozen, and have never been unfrozen after a freeze.
+
+        If all parameters are frozen, the user is only evaluating, so none is returned.
+        """
         pairs = zip(parameters_of(layout.global_optimizer), self.wanted(layout), strict=True)
         return [p for p, digit in pairs if digit == "0"] if "1" in layout.trainable() else []
 
@@ -190,17 +204,18 @@ class Memory:
 
 
 def _grows(covered: str, wanted: str) -> bool:
+    """Return whether `wanted` includes a parameter that `covered` does not."""
     return len(covered) != len(wanted) or ("0", "1") in zip(covered, wanted, strict=True)
 
 
 def _is_out_of_memory(error: RuntimeError | MemoryError) -> bool:
-    """The CPU's and MPS's allocators raise a bare RuntimeError."""
+    """Return whether an allocation failed. The CPU and MPS raise a plain RuntimeError for that."""
     named = any(w in str(error).lower() for w in ("out of memory", "allocate memory", "bad_alloc"))
     return named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _check_density(slots: Slots, options: Options, layout: Layout) -> None:
-    """The other types leave a sparse parameter to the optimizer."""
+    """Refuse sparse parameters if the method takes every step itself. Others skip them."""
     trained = (p for p in parameters_of(layout.global_optimizer) if p.requires_grad)
     if not slots.has_average and any(p.layout != torch.strided for p in trained):
         raise Unsuitable(
@@ -211,6 +226,7 @@ def _check_density(slots: Slots, options: Options, layout: Layout) -> None:
 
 
 def _check_dtype(options: Options, weights: Iterable[Tensor]) -> None:
+    """Refuse a `history_dtype` that one of the devices does not support."""
     homes = {options.history_device or weight.device for weight in weights}
     for device in filter(None, {*homes, options.compute_device}):
         try:

@@ -1,4 +1,4 @@
-"""`Stats` for a run."""
+"""Building `Stats` from a run."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ ENOUGH_STRIDES = 4  # for a first jump
 
 
 def stats_of(run: Run) -> Stats:
+    """Return the run's counters together with the reports of its acting methods."""
     tally, outcomes, vectors = run.tally, dict(run.tally.outcomes), run.memory.vectors
     jumps, averages, _ = (outcomes.pop(name, 0) for name in ("jump", "average", "nothing"))
     reports: dict[str, Any] = {"advice": _advice(run)}
@@ -32,7 +33,7 @@ def stats_of(run: Run) -> Stats:
 
 
 def _advice(run: Run) -> str:
-    """Name only what is certain to be amiss. Which type is faster, only a trial run can tell."""
+    """Return advice on what is certainly wrong, or an empty string."""
     tally, options = run.tally, run.options
     if not tally.steps:
         return (

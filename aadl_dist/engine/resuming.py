@@ -1,4 +1,4 @@
-"""A loaded history until its first use. The model's weights may be loaded before or after it."""
+"""Matching a loaded history with the model's weights, which may be loaded before or after it."""
 
 import weakref
 from collections.abc import Callable
@@ -17,10 +17,11 @@ from aadl_dist.workarounds import before_any_forward
 
 
 class Resumption:
-    """`checksums` are of the weights that it was saved beside, by parameter id.
+    """Holds a loaded history until its first use, when it can be checked against the weights.
 
-    If those were averaged, `raw` is what training goes on from, and `lacks_shown` says that the
-    averaged ones are only in the model's file.
+    `checksums` are those of the weights that it was saved with, by parameter id. If those weights
+    were averaged, `raw` holds the ones that training continues from. `lacks_shown` says that the
+    average itself is only in the model's file.
     """
 
     def __init__(
@@ -31,22 +32,27 @@ class Resumption:
         self._matched_at_load = raw is None and self._matches(layout)
 
     def belongs_to_weights(self, layout: Layout) -> bool:
+        """Return whether the model holds the weights that the history was saved for."""
         if self.raw is not None:
             return self.holds_raw(layout)
         return self._matched_at_load or self.has_left_eval_mode(layout) or self._matches(layout)
 
     def has_left_eval_mode(self, layout: Layout) -> bool:
-        """An optimizer that has one, as schedule-free ones do, then rewrites the weights."""
+        """Return whether a flag in the parameter groups has changed since the load.
+
+        Schedule-free optimizers keep their eval mode in one, and rewrite the weights on leaving it.
+        """
         return self._modes != _modes(layout)
 
     def holds_raw(self, layout: Layout) -> bool:
+        """Return whether the checkpoint has raw weights, and the model holds them."""
         return self.raw is not None and _all_equal(layout, self.raw.weights, lambda w: w)
 
     @torch.no_grad()
     def put_raw_back(
         self, vectors: Vectors, shown: str, layout: Layout, model: nn.Module | None
     ) -> bool:
-        """If the model holds the averaged weights. Returns whether that changed them."""
+        """Restore the raw weights if the model holds the averaged ones. Return if they changed."""
         if self.raw is None or not self._matches(layout):
             return False
         changes, slots = not self.holds_raw(layout), vectors.slots()
@@ -66,7 +72,11 @@ class Resumption:
         return changes
 
     def before_training_forward(self, action: Callable[[], object], keys: set[int] | None) -> None:
-        """Once, and while this lives: at the first module with one of these parameters, or any."""
+        """Call `action` once, before the first forward pass with autograd enabled.
+
+        Only modules that hold a parameter whose id is in `keys` count, or any parameter if that is
+        None. The hook is removed when this object is collected.
+        """
         passed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
         def hook(module: nn.Module) -> None:
@@ -84,6 +94,7 @@ class Resumption:
 
 
 def _all_equal(layout: Layout, saved: dict[int, Tensor], of: Callable[[Tensor], Tensor]) -> bool:
+    """Return whether `of(weight)` equals the saved tensor, for every parameter that has one."""
     layout.reshard()
     parameters = (p for p in parameters_of(layout.local_optimizer) if id(p) in saved)
     pairs = ((real_view(parameter), saved[id(parameter)]) for parameter in parameters)

@@ -1,4 +1,4 @@
-"""One accelerated run between its steps: its parts, its phase, and what users may ask of it."""
+"""The state of an accelerated optimizer that lasts between steps, and the operations on it."""
 
 import warnings
 import weakref
@@ -51,7 +51,11 @@ BYPASSED_WARNING = (
 
 
 class Phase(Enum):
-    """A step takes STARTING to RUNNING, and a load takes it back. The last two are blocks."""
+    """What a run is doing. Each value is a phrase for error messages.
+
+    A step changes STARTING to RUNNING, and a load changes it back. TRIAL and AVERAGED last for one
+    `with` block.
+    """
 
     STARTING = "before the first step"
     RUNNING = "between steps"
@@ -62,13 +66,15 @@ class Phase(Enum):
 
 @dataclass
 class Clock:
+    """Counts the steps, and identifies the current history."""
+
     steps: int = 0
     epoch: int = 0  # tells when the history began. Ranks whose epochs differ all restart
 
 
 @dataclass
 class Counters:
-    """What a checkpoint keeps even without the history."""
+    """The part of a run that a checkpoint keeps even without the history."""
 
     clock: Clock = field(default_factory=Clock)
     tally: Tally = field(default_factory=Tally)
@@ -80,6 +86,8 @@ class Counters:
 
 
 class Run:
+    """Holds the methods, memory, schedule and counters of one accelerated optimizer."""
+
     def __init__(self, layout: Layout, slots: Slots, options: Options) -> None:
         self.layout, self.slots, self.options = layout, slots, options
         self.replicas = Replicas(layout, options)
@@ -98,7 +106,10 @@ class Run:
 
     @property
     def stride(self) -> int:
-        """Steps between stored iterates. Fewer than momentum lasts would make noise look smooth."""
+        """The sampling interval: the number of steps between stored iterates.
+
+        By default it covers the momentum's memory, or else noise would look like a smooth path.
+        """
         if not self.slots.has_average:
             return 1
         return self.options.store_each_nth or max(
@@ -107,7 +118,7 @@ class Run:
 
     @property
     def acting(self) -> list[Method]:
-        """The methods that take part in the next step, and so have their memory."""
+        """The methods that take part in the next step. Only these hold memory."""
         slots, path, idle = self.slots, self.schedule.path, None
         if slots.switch and path == "smooth":
             idle = slots.preconditioner
@@ -118,6 +129,7 @@ class Run:
 
     @property
     def preconditions(self) -> bool:
+        """Whether the preconditioner changes the steps, as opposed to being idle or absent."""
         has_begun = not self.slots.switch or self.schedule.path == "noisy"
         return has_begun and self.slots.preconditioner in self.acting
 
@@ -126,13 +138,18 @@ class Run:
         return self.phase in (Phase.TRIAL, Phase.AVERAGED)
 
     def shake_hands(self, is_idle: bool = False) -> Topology:
+        """Return the topology of the ranks. It communicates if there is no current one."""
         momentum = max(named_momenta(self.layout.global_optimizer), default=0.0)
         flags = is_idle, not self.tally.steps, self._lost_count
         return self.replicas.shake_hands(Greeting(self.clock.steps, momentum, *flags))
 
     @torch.no_grad()
     def start(self, is_idle: bool) -> bool:
-        """Before a step. False if no rank has anything to do yet."""
+        """Prepare for a step after `accelerate`, a load, or a change of the process group.
+
+        The ranks shake hands, a loaded history is checked, and the memory is allocated. Returns
+        False if all ranks are at their first step with learning rates of 0.
+        """
         regrouped, is_first_step = self.replicas.are_outdated, not self.clock.steps
         if is_first_step:
             self.replicas.forget_handshake()  # it may be from before a return to step 0
@@ -161,7 +178,10 @@ class Run:
         return True
 
     def open_vectors(self, step: int, may_drop: bool = False) -> Vectors:
-        """For a step that is going to write them."""
+        """Return the vectors for writing. The history restarts if the parameters have changed.
+
+        The vectors of parameters that have been frozen are freed only if `may_drop` is set.
+        """
         self.memory.expire_exports()
         if self.memory.follow_parameters(self.layout, self.acting, may_drop):
             self.restart()
@@ -172,7 +192,10 @@ class Run:
         return self.memory.vectors
 
     def change_path(self, path: Path, ranks: Exchange) -> None:
-        """On all ranks at once. If any lacks the memory, all go on without the new method."""
+        """Switch to the methods that suit this path. All ranks must call it together.
+
+        If any rank lacks the memory, all go on without the new method.
+        """
         earlier, self.schedule.path = self.acting, path
         newcomers = [method for method in self.acting if method not in earlier]
         for method in newcomers:
@@ -186,12 +209,12 @@ class Run:
             self.warn_once(NO_ROOM_WARNING.format(path=path))
 
     def drop(self, *methods: Method | None) -> None:
-        """On all ranks at once, and for good."""
+        """Disable these methods for the rest of the run. All ranks must call it together."""
         self.dropped += [method.name for method in methods if method]
         self._provide()
 
     def renew_factors(self) -> None:
-        """Start the preconditioner again. Replicas must do so together, or they would part."""
+        """Reset the preconditioner. Replicas must do so together, or they would drift apart."""
         if (preconditioner := self.slots.preconditioner) is not None:
             preconditioner.state = preconditioner.State()
             self._provide([method for method in self.acting if method is not preconditioner])
@@ -202,6 +225,7 @@ class Run:
         self.schedule.peak_learning_rate = peak
 
     def learning_rate_share(self) -> float:
+        """Return the learning rate as a fraction of its peak so far."""
         peak = self.schedule.peak_learning_rate
         return min(learning_rate_of(self.layout.groups) / peak, 1.0) if peak else 1.0
 
@@ -210,7 +234,7 @@ class Run:
         self.warn_once(BYPASSED_WARNING)
 
     def notice_takeover(self) -> None:
-        """A framework may have replaced the parameters since `accelerate`."""
+        """Change the layout if a framework has replaced the parameters since `accelerate`."""
         layout = taken_over(self.layout, [self.options.model])
         if layout is not self.layout:
             relations = self.replicas.save()
@@ -219,7 +243,7 @@ class Run:
             self._start_again()
 
     def restart(self, keeps_average: bool = False) -> None:
-        """Forget the extrapolation's iterates. The schedule and the preconditioner stay."""
+        """Discard the extrapolation's iterates. The schedule and the preconditioner stay."""
         if (extrapolation := self.slots.extrapolation) is not None:
             extrapolation.state = extrapolation.State()
         self.resumption, self.tally.regime = None, "starting"
@@ -228,7 +252,7 @@ class Run:
             self.average.restart()
 
     def lose_history(self, is_damaged: bool = False) -> None:
-        """Go on from the counters alone. Other ranks learn of damage at the handshake."""
+        """Discard all but the counters. Other ranks learn of `is_damaged` at the handshake."""
         self.restart()
         self.memory.adopt(None)
         self._lost_count = is_damaged
@@ -236,7 +260,10 @@ class Run:
             method.state = method.State()
 
     def reset(self) -> None:
-        """Across ranks the schedule stays, so that one of them may do this alone."""
+        """Implement `reset_history`.
+
+        With several ranks the schedule stays, so that one of them may call this alone.
+        """
         self.put_raw_back()
         is_untouched = self.monitor.findings() == self.monitor.findings(up_to_now=False)
         if is_untouched and any(method.holds_trial for method in self.acting):
@@ -251,7 +278,7 @@ class Run:
         self.monitor = Monitor(parameters_of(self.layout.local_optimizer))
 
     def finish(self) -> None:
-        """A trial point must not stay in the weights."""
+        """Put the last accepted point into the weights, in place of any trial point."""
         if self.slots.has_average or not self.clock.steps:
             return
         with self.averaged_weights():
@@ -261,6 +288,7 @@ class Run:
                     raw[id(parameter)].copy_(real_view(parameter))
 
     def save(self) -> Counters:
+        """Return the counters for a checkpoint."""
         findings = self.monitor.findings(up_to_now=not self.is_in_block)
         schedule, replicas = self.schedule, self.replicas.save()
         if not self.slots.switch:  # for an "auto" that loads it
@@ -270,7 +298,11 @@ class Run:
         )
 
     def load(self, saved: Counters, is_lost: bool = False) -> None:
-        """If one rank's counters are lost, the others give theirs up at the handshake."""
+        """Take over a checkpoint's counters, and discard the current history.
+
+        `is_lost` says that this rank could not read its counters. The other ranks then give theirs
+        up at the handshake.
+        """
         if saved.schedule.stored_at > saved.clock.steps or saved.pasts.strip("0123"):
             raise ValueError(f"the counters {saved} cannot be")
         self._rewind()
@@ -282,6 +314,7 @@ class Run:
         self._start_again()
 
     def resume(self, resumption: Resumption) -> None:
+        """Keep a loaded history until it can be checked against the model's weights."""
         self.resumption = resumption
         if resumption.raw is not None:
             # The model may be loaded later, yet the first gradient needs the raw weights.
@@ -292,7 +325,10 @@ class Run:
             )
 
     def put_raw_back(self) -> bool:
-        """After loading what was saved inside `averaged_weights`. Whether the weights changed."""
+        """Restore the raw weights of a checkpoint that was saved inside `averaged_weights`.
+
+        Returns whether the weights changed.
+        """
         resumption, vectors = self.resumption, self.memory.vectors
         if resumption is None or resumption.raw is None or vectors is None:
             return False
@@ -304,7 +340,10 @@ class Run:
 
     @torch.no_grad()
     def finish_resuming(self) -> bool:
-        """At a loaded history's first use. Whether the raw weights only now came back."""
+        """Check a loaded history against the weights, and restart if it does not belong to them.
+
+        Returns whether the raw weights were restored only by this call.
+        """
         changed, resumption, self.resumption = self.put_raw_back(), self.resumption, None
         if resumption is None or self.memory.vectors is None:
             return False
@@ -320,6 +359,7 @@ class Run:
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
+        """Hold the averaged weights in the model for the length of the block."""
         if self.phase is Phase.AVERAGED:
             yield
             return
@@ -344,6 +384,7 @@ class Run:
 
     @contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
+        """Set the phase for the length of the block. A load inside it leaves the run STARTING."""
         earlier, clock = self.phase, self.clock
         try:
             self.phase = phase
@@ -352,12 +393,16 @@ class Run:
             self.phase = earlier if self.clock is clock else Phase.STARTING
 
     def warn_once(self, message: str) -> None:
+        """Issue a RuntimeWarning, unless this run has issued the same one before."""
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _share_of_newest_steps(self) -> float:
-        """The replicas of local SGD show one model: that of the points at which they met."""
+        """Return the weight of the current parameters in the average that is shown.
+
+        It is 0 under local SGD, so that all replicas show the same model.
+        """
         if not self.slots.has_average or self.replicas.are_apart:
             return 0.0
         strides = (self.clock.steps - self.schedule.stored_at) / self.stride
@@ -368,6 +413,7 @@ class Run:
         self.lose_history()
 
     def _provide(self, methods: list[Method] | None = None) -> None:
+        """Allocate memory for these methods, by default the acting ones, and free the others'."""
         if self.memory.vectors is not None:
             chosen = self.acting if methods is None else methods
             self.memory.provide(self.memory.vectors, chosen, self.layout)
@@ -378,11 +424,13 @@ class Run:
 
     @torch.no_grad()
     def publish(self, occasion: str) -> None:
+        """Make a write outside a step reach the next forward pass. All ranks must call it."""
         self.replicas.meet_to_publish(occasion)
         self.layout.publish()
 
     @torch.no_grad()
     def _vectors_to_show(self) -> Vectors | None:
+        """Return the vectors that hold the average, or None if there is no valid average."""
         # The next sync restarts the history, which is news only if no step has come since.
         was_replaced = self.monitor.findings(up_to_now=False).replaced
         is_bypassed = self.monitor.findings().replaced and not was_replaced

@@ -1,4 +1,4 @@
-"""Setting attributes and tensors aside, so that an `ExitStack` puts them back."""
+"""Saving attributes and tensors so that an `ExitStack` restores them."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,11 +14,12 @@ from aadl_dist.workarounds import before_any_forward
 
 
 def keep_attribute(restore: ExitStack, owner: object, name: str) -> None:
+    """Make `restore` set the attribute back to its current value."""
     restore.callback(setattr, owner, name, getattr(owner, name))
 
 
 def keep_buffers(restore: ExitStack, module: nn.Module) -> None:
-    """The module's own, and not its children's."""
+    """Make `restore` put back the module's own buffers, but not those of its children."""
     attributes = {name: value for name, value in vars(module).items() if _is_plain(name, value)}
     restore.callback(_put_buffers_back, module, dict(module._buffers), attributes)
     for buffer in module.buffers(recurse=False):
@@ -36,18 +37,20 @@ class ModuleSnapshot:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Save each module that runs inside the block."""
         with before_any_forward(self._keep_module), warnings.catch_warnings():
             # It warns that the hook fires twice for a compiled module, which is harmless here.
             warnings.filterwarnings("ignore", message=r"Using `torch.compile\(module\)`")
             yield
 
     def keep_model(self, model: nn.Module) -> None:
-        """Earlier than the hook can, and also where compiled code bypasses it."""
+        """Save a model and its training modes at once, since compiled code may bypass the hook."""
         self._keep_module(model)
         for module in model.modules():
             keep_attribute(self._restore, module, "training")
 
     def keep_gradients(self, parameters: Any) -> None:
+        """Save these parameters' gradients, if the evaluation may run a backward pass."""
         for parameter in filter(self._is_new, parameters if self._with_gradients else ()):
             keep_attribute(self._restore, parameter, "grad")
             _keep_values(self._restore, parameter.grad)
@@ -82,7 +85,10 @@ def _keep_values(restore: ExitStack, tensor: Tensor | None) -> None:
 def _put_buffers_back(
     module: nn.Module, buffers: dict[str, Any], attributes: dict[str, Any]
 ) -> None:
-    """A cache that was filled or resized goes back with the numbers that describe it."""
+    """Undo the replacement, addition or removal of a module's buffers.
+
+    The plain attributes are then restored too, since they may describe a cache that was resized.
+    """
     now = module._buffers
     if now.keys() == buffers.keys() and all(now[name] is buffers[name] for name in now):
         return

@@ -1,4 +1,4 @@
-"""One call of `optimizer.step`: the order in which the slots act, and the context that they see."""
+"""One call of `optimizer.step`: the order in which methods act, and the context that they see."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -30,7 +30,10 @@ EPOCH, RESET, REPLACED, DRIVEN, DRIFT_TOKEN, IDENTITY, MOMENTUM, HAS_TRIAL, HAS_
 
 
 def begin_step(run: Run, closure: Closure) -> "Step | None":
-    """Return None for a step that does not count."""
+    """Start the run if necessary, and return the new `Step`, or None if the step does not count.
+
+    A step does not count while a CUDA graph is captured, nor usually if all learning rates are 0.
+    """
     is_idle = all(map(has_zero_rate, run.layout.groups))
     if is_idle and (run.is_in_block or run.replicas.are_absent):
         return None
@@ -56,7 +59,10 @@ def begin_step(run: Run, closure: Closure) -> "Step | None":
 
 
 class Step:
-    """It is the `Context` of `methods/interface.py`, which explains its public names."""
+    """Runs the methods through one step of the optimizer.
+
+    Methods see it as the `Context` of `methods/interface.py`, which documents those names.
+    """
 
     def __init__(self, run: Run, closure: Closure) -> None:
         self._run, self._methods, self.closure = run, run.acting, closure
@@ -79,11 +85,12 @@ class Step:
     # The moments of a step, in order.
 
     def before_closure(self) -> None:
+        """Sample the weights for the monitor, and call each method's `before_closure`."""
         self._run.monitor.sample_before_step()
         self._each("before_closure")
 
     def before(self, loss: Any, turn: int | None = None, is_last: bool = True) -> None:
-        """The gradients are ready: all of them, or those of the shards with this `turn`."""
+        """Show the methods the gradients: all of them, or those of the shards with this `turn`."""
         run, self.returned, self._turn, self.is_last_group = self._run, loss, turn, is_last
         self._has_gradients = True
         if run.memory.note_gradients(run.layout):
@@ -96,7 +103,7 @@ class Step:
             self._each("on_gradients")
 
     def after(self) -> None:
-        """The optimizer has stepped."""
+        """Let the methods act on the optimizer's step, and store an iterate if one is due."""
         run = self._run
         if not self._has_gradients:  # the optimizer never called its closure
             self.before(None)
@@ -111,12 +118,14 @@ class Step:
             self._guarded(self._choose_method)
 
     def clean_up(self) -> None:
+        """End the step, also after an exception. Further calls do nothing."""
         if not self._is_over:
             self._is_over = True
             self._each("clean_up")
             self._run.monitor.sample_after_step()
 
     def _store_iterate(self) -> None:
+        """Average the replicas of local SGD, let the methods jump, and update the average."""
         run, schedule, vectors = self._run, self.schedule, self.vectors
         schedule.stored, schedule.stored_at = schedule.stored + 1, self.number
         schedule.attempts += self._is_due
@@ -144,7 +153,7 @@ class Step:
                 run.average.update(vectors, weight, self.sync_ranks.mean if is_local else None)
 
     def _check_weights(self) -> None:
-        """The sync of a step in which no method made one."""
+        """Make the sync that no method has made, and restart if any weight is not finite."""
         if (rows := self.sync([self.vectors.weights_are_finite()])) is None:
             return
         if not rows.all():
@@ -162,6 +171,7 @@ class Step:
         self._guarded(lambda: [getattr(method, moment)(self) for method in self._methods])
 
     def _guarded(self, action: Callable[[], object]) -> None:
+        """Run `action` without autograd, and restart the history if it raises."""
         had_gradients = torch.is_grad_enabled()
         try:
             torch.set_grad_enabled(False)  # as `no_grad` does, in a third of its time
@@ -204,6 +214,7 @@ class Step:
         return self._run.learning_rate_share()
 
     def sync(self, numbers: ArrayLike) -> Array | None:
+        """Gather the method's numbers together with the engine's status, and act on the latter."""
         run, ranks, vectors, self._has_synced = self._run, self.sync_ranks, self.vectors, True
         is_strided = run.slots.has_average
         checks_drift = not ranks.alone and (is_strided or self.number % STEPS_PER_DRIFT_CHECK == 0)
@@ -294,6 +305,7 @@ class Step:
 
 @contextmanager
 def _range(name: str, casting: list[str]) -> Iterator[None]:
+    """Open a profiler range in which autocast is off for the device types in `casting`."""
     with torch.profiler.record_function(f"aadl_dist::{name}"), ExitStack() as blocks:
         for device in casting:
             blocks.enter_context(torch.autocast(device, enabled=False))

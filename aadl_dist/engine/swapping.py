@@ -1,4 +1,4 @@
-"""Holding other weights in the model for the length of a block, which then leaves no trace."""
+"""Putting other weights into the model for the length of a block, and restoring it exactly."""
 
 import weakref
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _raw_buffers: weakref.WeakKeyDictionary[nn.Module, Named] = weakref.WeakKeyDicti
 
 
 class Raw(NamedTuple):
-    """What training left in the model. Weights are by parameter id."""
+    """The weights and buffers that training left in the model. Weights are keyed by parameter id."""
 
     weights: dict[int, Tensor]
     buffers: Named
@@ -27,7 +27,7 @@ class Raw(NamedTuple):
 
     @property
     def statistics(self) -> Named:
-        """Those, and any other buffer that the model no longer holds as it was."""
+        """The raw running statistics, and any other raw buffer that has changed in the model."""
         live = buffers_of(self.model)
         return {
             name: raw
@@ -45,9 +45,9 @@ def swapped_in(
     statistics: Named,
     model: nn.Module | None,
 ) -> Iterator[Raw]:
-    """The shards hold their blend with the vector `name`, and the model these statistics.
+    """Load the vector `name` and these statistics into the model, and yield what they replace.
 
-    The `frozen` parameters stay as they are.
+    The current weights keep the fraction `blend`. The `frozen` parameters stay as they are.
     """
     parameters = [shard.parameter for shard in vectors.shards]
     modules = [] if model is None else list(model.modules())
@@ -87,7 +87,10 @@ def _close_in_training_mode(restore: ExitStack, rewriters: list[nn.Module]) -> N
 
 @contextmanager
 def _in_training_mode(roots: list[nn.Module]) -> Iterator[None]:
-    """Through `train`, so that modules undo and redo whatever their eval mode does."""
+    """Put modules into training mode for the length of the block.
+
+    It calls `train` and `eval`, so that modules undo and redo whatever their eval mode does.
+    """
     resting = [root for root in roots if not root.training]
     modes = {module: module.training for root in resting for module in root.modules()}
     for root in resting:

@@ -1,4 +1,4 @@
-"""The loss trial: evaluate before and after a jump, and leave no trace of having done so."""
+"""The loss trial, which evaluates the loss before and after a jump without side effects."""
 
 import math
 import random
@@ -19,7 +19,7 @@ from aadl_dist.optimizers import parameters_of
 
 
 class Safeguard:
-    """Which loss a trial evaluates, and whether that needs autograd."""
+    """Chooses the loss that a trial evaluates, and finds out whether it needs autograd."""
 
     def __init__(self, option: bool | Callable[[], Any] | None, tries_closure: bool) -> None:
         self._option = option
@@ -28,6 +28,7 @@ class Safeguard:
         self.needs_autograd: bool | None = True if self.uses_closure else None
 
     def require(self, closure: Callable[[], Any] | None) -> None:
+        """Raise ValueError if `safeguard=True`, but the step has no closure."""
         if self._option is True and closure is None:
             raise ValueError(
                 "safeguard=True evaluates the closure of optimizer.step(closure), but none was "
@@ -37,10 +38,11 @@ class Safeguard:
             )
 
     def choose(self, closure: Callable[[], Any] | None) -> Callable[[], Any] | None:
+        """Return the function that a trial evaluates, or None if there is no trial."""
         return self._option if callable(self._option) else closure if self.uses_closure else None
 
     def evaluate(self, attempt: Callable[[bool | None], float | None]) -> float | None:
-        """A loss that differentiates the model says so by raising under no_grad."""
+        """Return `attempt(needs_autograd)`, trying again with autograd if it fails without."""
         try:
             loss = attempt(self.needs_autograd)
         except RuntimeError as error:
@@ -55,7 +57,7 @@ class Safeguard:
 
 @dataclass
 class Trial:
-    """Measures the mean loss over some ranks, at whatever the weights are now."""
+    """Accepts or rejects a jump by the mean loss over some ranks."""
 
     _safeguard: Safeguard
     _loss: Callable[[], Any]
@@ -64,7 +66,7 @@ class Trial:
     _model: nn.Module | None
 
     def judge(self, move: Callable[[], None], undo: Callable[[], None]) -> str | None:
-        """Make the move, and take it back unless the loss falls. Returns why it did not stay."""
+        """Make the move, and undo it unless the loss falls. Return why it failed, or None."""
         self._layout.publish()
         if (before := self._measure()) is None:
             return "no_loss"
@@ -81,7 +83,7 @@ class Trial:
         return failure
 
     def _measure(self) -> float | None:
-        """None if no rank has a loss. If any rank raises, all do."""
+        """Return the mean loss, or None if no rank has one. If any rank raises, all do."""
         failure = loss = None
         try:
             loss = self._safeguard.evaluate(self._evaluate)
@@ -103,6 +105,7 @@ class Trial:
         return math.fsum(losses / has_loss.sum()) if np.isfinite(losses).all() else math.inf
 
     def _evaluate(self, autograd: bool | None) -> float | None:
+        """Return this rank's loss, leaving buffers, gradients and random state as they were."""
         parameters = list(parameters_of(self._layout.global_optimizer))
         with ExitStack() as restore:
             snapshot = ModuleSnapshot(restore, autograd is not False, self._collectives.alone)

@@ -1,4 +1,4 @@
-"""What both callbacks do with a framework's optimizers."""
+"""The logic that the Lightning and Hugging Face callbacks share."""
 
 import functools
 import warnings
@@ -15,7 +15,7 @@ from aadl_dist.integrations._weights import WeightsAside
 
 
 class Training:
-    """A callback's options, and the model and optimizers of its latest run."""
+    """Holds a callback's options, and the model and optimizers of its latest run."""
 
     def __init__(
         self, kind: str | None, use_averaged_weights: bool, options: dict[str, Any]
@@ -35,10 +35,11 @@ class Training:
 
     @property
     def has_left_average(self) -> bool:
+        """Whether a finished run has left the averaged weights in the model."""
         return self._raw is not None
 
     def start(self, optimizers: Sequence[Optimizer], model: nn.Module, resumed: bool) -> None:
-        """`resumed` says that the optimizers have loaded a checkpoint already."""
+        """Accelerate a run's optimizers. `resumed` says that they have loaded a checkpoint."""
         plain = [optimizer for optimizer in optimizers if not is_accelerated(optimizer)]
         # Accelerate wraps an optimizer anew for each run, but the parameter groups stay.
         earlier = [optimizer.param_groups for optimizer in self.optimizers]
@@ -57,6 +58,7 @@ class Training:
         self.shows_average = self._use_averaged_weights
 
     def metrics(self) -> dict[str, float]:
+        """Return the optimizers' `stats` for a logger, without the causes of skips that are 0."""
         numbered = len(self.optimizers) > 1
         return {
             f"aadl_dist/{index}/{name}" if numbered else f"aadl_dist/{name}": float(value)
@@ -66,7 +68,11 @@ class Training:
         }
 
     def call_with_average(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """After the run as well, so that a checkpoint saved then still resumes exactly."""
+        """Call `method` while the model holds the averaged weights.
+
+        After the run, the raw weights are put back first, so that a checkpoint that is saved then
+        still resumes exactly.
+        """
         if not self.shows_average or (self._raw is not None and not self._raw.fit_the_model()):
             return method(*args, **kwargs)
         with ExitStack() as restore:
@@ -79,13 +85,18 @@ class Training:
             return method(*args, **kwargs)
 
     def leave_average_in_model(self) -> None:
-        """By copying: a block left open would put the raw weights back when it is collected."""
+        """Copy the averaged weights into the model, and set the raw ones aside.
+
+        An `averaged_weights` block that is left open would restore the raw ones when it is
+        collected.
+        """
         if self.shows_average and self._raw is None:
             with self._averaged_weights():
                 self._raw = WeightsAside(self._model, self.optimizers)
             self._raw.swap()
 
     def stop_averaging(self) -> None:
+        """Leave the model's weights as they are from now on, and free the raw ones."""
         self.shows_average, self._raw = False, None
 
     @contextmanager

@@ -12,7 +12,7 @@ from aadl_dist.optimizers import parameters_of
 
 
 class WeightsAside:
-    """A copy of this rank's part of all that `averaged_weights` can change."""
+    """Holds a copy of this rank's part of every tensor that `averaged_weights` can change."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         runs = [attachment.run for o in optimizers if (attachment := attachment_of(unwrap(o)[0]))]
@@ -30,6 +30,7 @@ class WeightsAside:
         self._copies = self._copy()
 
     def fit_the_model(self) -> bool:
+        """Return whether the model still has the same tensors, with the same shapes."""
         shapes = {key: tensor.shape for key, tensor in self._live().items()}
         return shapes == {key: copy.shape for key, copy in self._copies.items()}
 
@@ -37,6 +38,7 @@ class WeightsAside:
         return all(torch.equal(live.cpu(), self._copies[key]) for key, live in self._live().items())
 
     def swap(self) -> None:
+        """Exchange the copies with the model's values."""
         # Read all before writing any, since tensors may share memory.
         incoming, self._copies = self._copies, self._copy()
         for key, live in self._live().items():
@@ -50,7 +52,7 @@ class WeightsAside:
         return {key: tensor.to("cpu", copy=True) for key, tensor in self._live().items()}
 
     def _live(self) -> dict[Hashable, Tensor]:
-        """Buffers go by name, because moving a model replaces them."""
+        """Return the model's tensors. Buffers are keyed by name, since a move replaces them."""
         tensors: dict[Hashable, Tensor] = {id(p): p for p in self._parameters}
         tensors.update((n, b) for n, b in self._model.named_buffers() if "running_" in n)
         # Through `.data`, or the optimizer would take our writes for training without it.

@@ -48,12 +48,13 @@ class AccelerationCallback(Callback):
         self._training = Training(acceleration_type, use_averaged_weights, options)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Forget the last run's average, unless a finished `fit` has left it for evaluation."""
         # The average of an interrupted run says nothing of the weights that this stage may load.
         if stage == "fit" or not self._training.has_left_average:
             self._training.stop_averaging()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """The strategy has built its optimizers, and has not loaded their state yet."""
+        """Accelerate the optimizers, which the strategy has built but not yet loaded."""
         self._start(trainer, pl_module, resumed=False)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -68,7 +69,7 @@ class AccelerationCallback(Callback):
         self._training.leave_average_in_model()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A run resumed from its last checkpoint has nothing to train, and no `on_train_end`."""
+        """Leave the average in the model, also if a resumed run had nothing left to train."""
         self._training.leave_average_in_model()
 
     def _start(self, trainer: Trainer, pl_module: LightningModule, resumed: bool) -> None:
@@ -87,7 +88,10 @@ class AccelerationCallback(Callback):
 def _step_with_closure(
     scaled_step: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], **kwargs: Any
 ) -> Any:
-    """With a GradScaler, Lightning calls the closure itself and hands `step` none for a trial."""
+    """Run Lightning's step with a GradScaler so that `optimizer.step` still gets a closure.
+
+    Lightning calls the closure itself and passes none on, but a loss trial needs one.
+    """
     losses: list[Any] = []
 
     def evaluate() -> Any:
@@ -95,7 +99,7 @@ def _step_with_closure(
         return losses[-1]
 
     def repeat() -> Any:
-        """The optimizer's own call gets the known loss. Only a trial evaluates again."""
+        """Return the known loss on the optimizer's own call, and evaluate it again for a trial."""
         return losses.pop() if losses else closure()
 
     def step_with_closure(**options: Any) -> Any:

@@ -65,6 +65,7 @@ class AccelerationCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        """Accelerate the optimizer, and make evaluation and saving use the averaged weights."""
         trainer, name = _trainer_of(state), type(self).__name__
         self._training.start([trainer.optimizer], trainer.model, resumed=state.global_step > 0)
         trainer.state.stateful_callbacks[name] = []  # marks checkpoints, with nothing to restore
@@ -95,8 +96,9 @@ class AccelerationCallback(TrainerCallback):
         self._training.stop_averaging()
 
     def _load_optimizer(self, trainer: Any, load: Callable[..., Any], folder: str | None) -> Any:
-        """A plain optimizer would round our history to the weights' dtype, or under FSDP drop it.
+        """Accelerate the optimizer before it loads a checkpoint that this callback has marked.
 
+        A plain optimizer would round our history to the weights' dtype, or drop it under FSDP.
         DeepSpeed's float32 master shards lose nothing.
         """
         record = Path(folder or "", TRAINER_STATE_NAME)
@@ -108,6 +110,7 @@ class AccelerationCallback(TrainerCallback):
 
 
 def _trainer_of(state: TrainerState) -> Any:
+    """Return the Trainer that owns this state, by searching the call stack."""
     for frame in callers():
         if isinstance(trainer := frame.f_locals.get("self"), Trainer) and trainer.state is state:
             return trainer

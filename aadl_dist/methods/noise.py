@@ -1,8 +1,9 @@
-"""Telling mini-batches from a deterministic loss, so that "auto" can choose its method.
+"""The noise test, by which "auto" tells mini-batches from a deterministic loss.
 
-The gradients of a deterministic loss follow from the last few, even where the optimizer
-oscillates: that is the model that Anderson's method fits. Fresh noise cannot be predicted. So the
-test is the share of the newest gradient's square that its predecessors leave unexplained.
+The gradients of a deterministic loss can be predicted from the last few, even where the optimizer
+oscillates: that is the model that Anderson acceleration fits. Fresh noise cannot be predicted. So
+the test measures the fraction of the newest gradient's squared norm that its predecessors leave
+unexplained.
 """
 
 import numpy as np
@@ -35,7 +36,7 @@ STRIDES_TO_FIRST_JUMP = 4
 
 
 class Samples(Workspace):
-    """A few entries of the newest gradients of each matrix."""
+    """Holds a few entries of the newest gradients of each matrix, in one ring buffer each."""
 
     def __init__(self, vectors: Vectors) -> None:
         self.rings: list[tuple[Matrix, Tensor]] = []
@@ -54,12 +55,15 @@ class Samples(Workspace):
 
 
 class NoiseTest(Switch):
+    """Classifies the path as noisy or smooth, from samples of consecutive gradients."""
+
     name = "noise"
 
     def make_workspace(self, vectors: Vectors, optimizer: Optimizer) -> Samples:
         return Samples(vectors)
 
     def on_gradients(self, step: Context) -> None:
+        """Sample the gradients if a test is at most a few steps away."""
         steps_left = step.schedule.stored_at + step.stride - step.number
         next_sync = step.schedule.attempts // self.options.sync_frequency + 1
         is_near = steps_left < GRADIENTS and (step.stride < GRADIENTS or _is_due(step, next_sync))
@@ -72,6 +76,7 @@ class NoiseTest(Switch):
                 ring[step.number % GRADIENTS].copy_(sample_of(gradient[None], ring.shape[1])[0])
 
     def judge(self, step: Context) -> Path:
+        """Return the path from now on. If a test is due, the ranks gather their Gram matrices."""
         path, sync = step.schedule.path, step.schedule.attempts // self.options.sync_frequency
         is_first = step.number == FIRST_TEST < step.stride and not step.ranks.is_one_replica
         if not (is_first or (step.is_sync and step.number >= FIRST_TEST and _is_due(step, sync))):
@@ -100,9 +105,9 @@ class NoiseTest(Switch):
 
 
 def unexplained_share(gram: Array) -> float:
-    """Return the share of the last vector's square that is orthogonal to the others.
+    """Return the fraction of the last vector's squared norm that is orthogonal to the others.
 
-    It eliminates entry by entry, which every host rounds alike, as a LAPACK solve need not.
+    It uses Gaussian elimination, which every host rounds alike. A LAPACK solve need not.
     """
     squares = gram.diagonal()
     for index in range(len(gram) - 1):
@@ -112,12 +117,15 @@ def unexplained_share(gram: Array) -> float:
 
 
 def _is_due(step: Context, sync: int) -> bool:
-    """The second sync is early enough to catch noise that the first gradients' mean has hidden."""
+    """Return whether the sync with this number includes a test.
+
+    The second does, to catch noise that the large mean of the first gradients has hidden.
+    """
     return step.schedule.path == "unknown" or sync == 2 or sync % SYNCS_PER_TEST == 0
 
 
 def _on_host(rings: list[Tensor]) -> list[Array]:
-    """Read all in one transfer."""
+    """Return the rings as float64 arrays, in one transfer from the device."""
     if not rings:
         return []
     joined = torch.cat([ring.to(rings[0].device) for ring in rings], 1).numpy(force=True)

@@ -1,4 +1,4 @@
-"""The change since the last sync as the gradient of an outer SGD with Nesterov momentum.
+"""An outer SGD with Nesterov momentum, whose gradient is the change since the last sync.
 
 Under local SGD this is DiLoCo (Douillard et al., 2023).
 """
@@ -28,11 +28,15 @@ WARM_UP = 20
 
 @dataclass
 class Outer:
+    """The saved state. The anchor is the point at which the current inner steps began."""
+
     started_at: int = 0  # the anchor's first step; 0 while there is none
     syncs: int = 0  # outer steps since then
 
 
 class OuterNesterov(Method):
+    """Takes an outer step at each sync."""
+
     name, State = "outer_nesterov", Outer
 
     def __init__(self, options: Options) -> None:
@@ -68,6 +72,7 @@ class OuterNesterov(Method):
             step.count(failure or "jump", "outer steps", length)
 
     def _settings(self, ranks: Exchange) -> tuple[float, float]:
+        """Return the outer learning rate and momentum for this sync."""
         rate, momentum = UNDER_LOCAL_SGD if ranks.train_apart else OTHERWISE
         given_rate, given = self.options.outer_lr, self.options.outer_momentum
         if ranks.train_apart and given_rate is None and given is None:
@@ -90,7 +95,7 @@ class OuterNesterov(Method):
 
 
 def _summary(buckets: Sequence[Bucket], ranks: Exchange, rate: float, momentum: float) -> Array:
-    """The squared lengths of the change, and of the jump that it would bring."""
+    """Return this rank's terms of the squared norms of the change, and of the resulting jump."""
     total = np.zeros(2)
     for bucket in buckets:
         lengths = []
@@ -106,7 +111,7 @@ def _summary(buckets: Sequence[Bucket], ranks: Exchange, rate: float, momentum: 
 
 
 def _move(step: Context, ranks: Exchange, rate: float, momentum: float, are_alike: bool) -> None:
-    """It leaves the weights from before the move in the anchor."""
+    """Take the outer step, and leave the weights from before it in the anchor for `_undo`."""
     is_held = step.held_still(by_gradient=not ranks.train_apart)
     for bucket in step.vectors.filled:
         weights, held = bucket.weights(), list(map(is_held, bucket.shards))
@@ -131,6 +136,6 @@ def _move(step: Context, ranks: Exchange, rate: float, momentum: float, are_alik
 def _outer_gradient(
     bucket: Bucket, span: slice, weights: Tensor, momentum: float
 ) -> tuple[Tensor, Tensor]:
-    """The gradient, and the momentum buffer after it."""
+    """Return a chunk's outer gradient, and the momentum buffer updated with it."""
     change = bucket["anchor"][span].to(bucket.work_dtype) - weights.to(bucket.device)
     return change, change.add(bucket["momentum"][span], alpha=momentum)

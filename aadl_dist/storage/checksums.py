@@ -15,18 +15,18 @@ DIGEST_MODULUS = 1 << 48
 
 
 def digest(*values: object) -> int:
-    """Unlike `hash`, the same in every process."""
+    """Return a 48-bit hash of the values' `repr`. Unlike `hash`, it is equal in every process."""
     return int.from_bytes(blake2b(repr(values).encode(), digest_size=6).digest(), "little")
 
 
 def bits_of(tensor: Tensor) -> Tensor:
-    """Flat integers, whose sum every device gets exactly."""
+    """Return a tensor's bits as flat integers, which every device sums exactly."""
     word = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
     return _bytes(tensor).view(word)
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> int:
-    """Of shapes, and of a wrapping sum of bits, which any change to one element changes."""
+    """Return a fast hash of the tensors' shapes and bits, which changes with any one element."""
     shapes, sums = [], []
     for tensor in tensors:
         shapes.append(tuple(tensor.shape))
@@ -37,7 +37,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> int:
 
 
 def exact_digest(value: object) -> int:
-    """Of a tensor or of optimizer state. Slower than `fingerprint`, but it also sees order."""
+    """Return a hash of a tensor or optimizer state. Unlike `fingerprint`, it depends on order."""
     if isinstance(value, dict):
         value = list(value.items())
     if isinstance(value, list | tuple | deque):
@@ -54,7 +54,7 @@ def exact_digest(value: object) -> int:
 
 
 def element_checksums(tensor: Tensor) -> Tensor:
-    """One byte per element, in the tensor's shape, so that it reshards with the tensor."""
+    """Return a one-byte checksum per element, in the tensor's shape so that it reshards alike."""
     sums = _bytes(tensor).view(-1, tensor.element_size()).sum(1, dtype=torch.uint8)
     return sums.view(tensor.shape)
 

@@ -1,4 +1,4 @@
-"""Walking many tensors in flat chunks, so that no pass needs a model-sized temporary."""
+"""Processing many tensors in flat chunks, so that no pass needs a model-sized temporary."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Piece(NamedTuple):
-    """`tensors[member][where]`, which has `size` elements."""
+    """The part `tensors[member][where]` of a chunk, which has `size` elements."""
 
     member: int
     where: tuple[Any, ...]
@@ -25,18 +25,21 @@ class Chunk:
     pieces: list[Piece]
 
     def read(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Flat values, which may alias the tensors."""
+        """Return the chunk's values as a flat tensor, which may alias the tensors."""
         parts = [view.reshape(-1) for view in self._views(tensors)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def split(self, flat: Tensor) -> Sequence[Tensor]:
+        """Return views of a flat chunk, one for each piece."""
         return flat.split_with_sizes([piece.size for piece in self.pieces])
 
     def write(self, tensors: Sequence[Tensor], flat: Tensor) -> None:
+        """Copy flat values into the tensors."""
         for view, part in zip(self._views(tensors), self.split(flat), strict=True):
             view.copy_(part.view_as(view))
 
     def add(self, tensors: Sequence[Tensor], flat: Tensor, held: Sequence[bool]) -> None:
+        """Add flat values to the tensors, except to those that are marked in `held`."""
         views = self._views(tensors)
         for piece, view, part in zip(self.pieces, views, self.split(flat), strict=True):
             if not held[piece.member]:
@@ -62,6 +65,7 @@ def plan_chunks(shapes: Sequence[torch.Size], limit: int) -> list[Chunk]:
 
 
 def _cut(shape: Sequence[int], limit: int) -> Iterator[tuple[tuple[Any, ...], int]]:
+    """Yield the index and size of each piece of a tensor, none larger than `limit`."""
     size = math.prod(shape)
     if size <= limit:
         if size:

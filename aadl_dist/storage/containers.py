@@ -20,7 +20,7 @@ from aadl_dist.storage.shards import Shard, local_tensor, on_mesh, shaped_like
 
 
 class Container(NamedTuple):
-    """The outline of one tensor in a checkpoint, and the live tensors that fill it."""
+    """Pairs the shape and sharding of one saved tensor with the live tensors that fill it."""
 
     outline: Tensor  # on the meta device, and a DTensor if it is sharded
     cut: str  # how the ranks divide it; empty if its contents survive resharding
@@ -28,7 +28,7 @@ class Container(NamedTuple):
 
     @classmethod
     def like(cls, shard: Shard, *contents: Tensor) -> "Container":
-        """Return one with the parameter's own shape and sharding."""
+        """Return a container with the parameter's own shape and sharding."""
         outline = shaped_like(shard.parameter, torch.empty(shard.shape, device="meta"))
         return cls(outline, "", list(contents))
 
@@ -36,7 +36,7 @@ class Container(NamedTuple):
     def divided(
         cls, shard: Shard, shape: Sequence[int], mesh_axes: Axes[int], dim: int = 0
     ) -> "Container":
-        """Return an empty one of this whole shape, cut along `dim` over these axes of the mesh."""
+        """Return an empty container of this global shape, cut along `dim` over these mesh axes."""
         if not isinstance(shard.parameter, DTensor):
             return cls(torch.empty(shape, device="meta"), "", [])
         mesh = shard.parameter.device_mesh
@@ -48,7 +48,7 @@ class Container(NamedTuple):
 
     @classmethod
     def joined(cls, shard: Shard, parts: Sequence["Container"]) -> "Container":
-        """Return one for a flat shard, with the contents of its pieces' containers."""
+        """Return a container for a flat shard, with the contents of its pieces' containers."""
         assert shard.flat is not None
         contents = [torch.zeros(0, device=shard.device), *(t for p in parts for t in p.contents)]
         shape = shard.shape if shard.flat.is_rigid else (sum(t.numel() for t in contents),)
@@ -56,7 +56,7 @@ class Container(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """How many of this rank's numbers it holds. Any further ones are not saved."""
+        """The number of values that it holds on this rank. Any further ones are not saved."""
         return local_tensor(self.outline).numel()
 
     def pack(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Seeing this rank's part of a weight as a stack of matrices."""
+"""Viewing this rank's part of a weight as a stack of matrices."""
 
 import math
 from collections import defaultdict
@@ -25,7 +25,10 @@ Shape = tuple[int, int, int]
 
 
 class Matrix(NamedTuple):
-    """Shapes are (stack, rows, columns). A vector has one column."""
+    """Describes a weight as a stack of matrices, of shape (stack, rows, columns).
+
+    A vector has one column.
+    """
 
     shard: Shard
     shape: Shape  # of this rank's part
@@ -35,7 +38,11 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of(cls, shard: Shard, finds_experts: bool = True) -> "Matrix":
-        """Take the first dimension that is longer than 1 for the rows, and the rest for columns."""
+        """Return a shard's matrix, whose rows are its first dimension that is longer than 1.
+
+        The later dimensions are the columns. With `finds_experts`, a three-dimensional weight whose
+        last two dimensions are long is a stack of matrices instead.
+        """
         whole, parameter = whole_shape(shard), shard.parameter
         rows = next((dim for dim, length in enumerate(whole) if length != 1), len(whole))
         if finds_experts and parameter.ndim == 3 and min(whole[1:3]) >= SHORTEST_EXPERT:
@@ -68,13 +75,14 @@ class Matrix(NamedTuple):
         return self.view(local) if self.shard.flat else local
 
     def container(self, shape: Sequence[int], *dimensions: int) -> Container:
-        """Return one of this whole shape, of which ranks hold parts as they do of `dimensions`."""
+        """Return a container of this global shape, divided among the ranks as `dimensions` are."""
         if not self.shard.flat:
             return Container.divided(self.shard, shape, self.axes_cutting(*dimensions))
         size = min(math.prod(shape), self.size) if self.shard.flat.is_rigid else math.prod(shape)
         return Container(torch.empty(size, device="meta"), "", [])
 
     def axes_cutting(self, *dimensions: int) -> list[int]:
+        """Return the axes of the device mesh that divide any of these dimensions."""
         return [axis for axis, dimension in self.cuts.items() if dimension in dimensions]
 
     def groups_cutting(self, dimension: int) -> list[Any]:
@@ -86,7 +94,7 @@ class Matrix(NamedTuple):
 
 
 def matrices_of(shard: Shard) -> list[Matrix]:
-    """Return those of its weights that have at least two rows and two columns."""
+    """Return the matrices in a shard. Weights with only one row or one column are left out."""
     if shard.flat:
         found = (_whole_rows(shard, piece) for piece in shard.flat.pieces)
         return [matrix for matrix in found if matrix is not None]
@@ -95,7 +103,7 @@ def matrices_of(shard: Shard) -> list[Matrix]:
 
 
 def _whole_rows(shard: Shard, piece: Piece) -> Matrix | None:
-    """Return the rows that a piece holds whole. Its ragged ends are left out."""
+    """Return the matrix of the complete rows in a piece of a flat shard, or None if it has none."""
     sides = [length for length in piece.shape if length != 1]
     if len(sides) < 2 or not math.prod(sides):
         return None
@@ -140,7 +148,10 @@ def sample_of(stacks: Tensor, count: int) -> Tensor:
 
 
 def scratch_container(matrix: Matrix, numbers: int, samples: int, entries: int) -> Container:
-    """Return room on each rank for a few numbers, and for samples of up to `entries` in all."""
+    """Return a container with room for `numbers` on each rank, and for samples of the matrix.
+
+    There are `samples` of them, each with up to `entries` entries over all ranks.
+    """
     # A multiple of the first dimension reaches every rank that holds a part of that.
     first = 1 if matrix.shard.flat else matrix.shard.parameter.shape[0]
     height = first * math.ceil(FEWEST_ROWS / first)
@@ -155,7 +166,7 @@ def even_block(length: int, largest: int) -> int:
 
 
 def fitting_block(length: int, largest: int, fits: Callable[[int], bool]) -> int:
-    """Return the largest even block that `fits`, or 1."""
+    """Return the largest size from `even_block` that `fits`, or else 1."""
     blocks = (even_block(length, size) for size in range(largest, 0, -1))
     return next((block for block in blocks if block <= 1 or fits(block)), 0)
 
@@ -163,7 +174,7 @@ def fitting_block(length: int, largest: int, fits: Callable[[int], bool]) -> int
 def in_batches(
     items: Iterable[Item], matrix_of: Callable[[Item], Matrix], form_of: Callable[[Item], Hashable]
 ) -> Iterator[list[Item]]:
-    """Yield lists of like matrices, few enough that stacking them needs no large temporary."""
+    """Yield lists of matrices of one form, few enough that stacking them takes little memory."""
     kinds = defaultdict(list)
     for item in items:
         shard, shape, whole, cuts, _ = matrix_of(item)

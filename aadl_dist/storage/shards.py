@@ -12,19 +12,20 @@ from torch.utils.dlpack import to_dlpack
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's elements, as an alias outside autograd."""
+    """Return this rank's elements, as an alias outside autograd."""
     # In this order, because detaching a DTensor fails in inference mode.
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def real_view(tensor: Tensor) -> Tensor:
+    """Return this rank's elements as real numbers. A complex tensor gains a last axis of 2."""
     local = local_tensor(tensor)
     return torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
 
 
 @torch.no_grad()
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Set this rank's elements."""
+    """Set this rank's elements of a tensor. A dense one is written only if they differ."""
     local = local_tensor(tensor)
     if tensor.layout != torch.strided:
         # An alias of a sparse tensor would not pass new indices on.
@@ -35,7 +36,10 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 
 def with_own_storage(view: Tensor) -> Tensor:
-    """The same memory where possible. Pickle writes all of a storage for each view of it."""
+    """Return a tensor whose storage is no larger than the view, without a copy where possible.
+
+    Pickle writes all of a storage for each view of it.
+    """
     if view.untyped_storage().nbytes() <= view.nbytes:
         return view
     shareable = view.numel() and view.device.type in ("cpu", "cuda")
@@ -59,7 +63,7 @@ def part_of(whole: Tensor, like: Tensor) -> Tensor:
 
 
 def shaped_like(tensor: Tensor, local: Tensor) -> Tensor:
-    """`local`, sharded as `tensor` is. A complex parameter's last axis of 2 is kept."""
+    """Return `local` sharded as `tensor` is. A complex parameter's last axis of 2 is kept."""
     if not isinstance(tensor, DTensor):
         return local
     shape = (*tensor.shape, *local.shape[tensor.ndim :])
@@ -67,13 +71,18 @@ def shaped_like(tensor: Tensor, local: Tensor) -> Tensor:
 
 
 def map_local(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return `function` of this rank's elements, sharded as the tensor is."""
     return shaped_like(tensor, function(local_tensor(tensor)))
 
 
 def on_mesh(
     local: Tensor, like: DTensor, placements: Sequence[Placement], shape: Sequence[int]
 ) -> Tensor:
-    """`from_local` moves any tensor but a meta one to the mesh's device, offloaded or not."""
+    """Return `local` as a DTensor on the mesh of `like`, without moving it to another device.
+
+    `DTensor.from_local` would move any tensor but a meta one to the mesh's device, even if
+    offloaded.
+    """
     whole, outline = torch.empty(shape, device="meta"), torch.empty_like(local, device="meta")
     settings: Any = {"shape": whole.shape, "stride": whole.stride()}
     spec = DTensor.from_local(outline, like.device_mesh, placements, **settings)._spec
@@ -81,7 +90,7 @@ def on_mesh(
 
 
 def _partial_terms(tensor: Tensor) -> int:
-    """How many ranks' values add up to the tensor's, as under sequence parallelism."""
+    """Return how many ranks' values add up to the tensor's, as under sequence parallelism."""
     if not isinstance(tensor, DTensor):
         return 1
     sizes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
@@ -89,7 +98,7 @@ def _partial_terms(tensor: Tensor) -> int:
 
 
 class Piece(NamedTuple):
-    """A run of one weight's entries, within a flat shard."""
+    """A contiguous range of one weight's entries, within a flat shard."""
 
     shape: Sequence[int]  # of the whole weight
     start: int  # in the weight
@@ -98,7 +107,7 @@ class Piece(NamedTuple):
 
 
 class Flat(NamedTuple):
-    """What lies in a shard that was cut without regard to the weights' shapes."""
+    """Describes the contents of a shard that was cut without regard to the weights' shapes."""
 
     pieces: list[Piece]
     ranks: int  # that share the weights
@@ -107,7 +116,10 @@ class Flat(NamedTuple):
 
 
 class Shard(NamedTuple):
-    """A trainable parameter of this rank. It holds no view, since wrappers rebind `.data`."""
+    """Describes this rank's part of a trainable parameter.
+
+    It holds no view of the values, because wrappers rebind `.data`.
+    """
 
     parameter: Tensor
     group: int
@@ -125,6 +137,7 @@ class Shard(NamedTuple):
         return cls(parameter, group, sharding, local.shape, local.dtype, local.device, number)
 
     def same_as(self, other: "Shard") -> bool:
+        """Return whether both describe the same parameter, with nothing about it changed."""
         return self.parameter is other.parameter and self[1:6] == other[1:6]
 
     @property
@@ -136,7 +149,7 @@ class Shard(NamedTuple):
         return self.parameter.grad is not None and _partial_terms(self.parameter.grad) > 1
 
     def gradient(self) -> Tensor:
-        """The dense local gradient, or zeros that take no memory."""
+        """Return the dense local gradient, with those of its aliases added, or zeros if none."""
         if not self.aliases:
             return self._own_gradient()
         weight = real_view(self.parameter)
@@ -161,7 +174,7 @@ class Shard(NamedTuple):
 
 
 def whole_shape(shard: Shard) -> torch.Size:
-    """Return its shape over all ranks. A complex parameter's last axis of 2 is kept."""
+    """Return a shard's shape over all ranks. A complex parameter's last axis of 2 is kept."""
     parameter = shard.parameter
     if not isinstance(parameter, DTensor) or parameter.device_mesh.get_coordinate() is None:
         return shard.shape
@@ -169,7 +182,10 @@ def whole_shape(shard: Shard) -> torch.Size:
 
 
 def without_aliases(shards: list[Shard]) -> list[Shard]:
-    """Parameters that share memory would each be moved, so only the one that spans it stays."""
+    """Return the shards without those that lie within another's memory, which lists them instead.
+
+    Otherwise a jump would move the shared elements twice.
+    """
     by_storage = defaultdict(list)
     for index, shard in enumerate(shards):
         if shard.shape.numel() and type(shard.parameter) in (Tensor, torch.nn.Parameter):
@@ -189,5 +205,6 @@ def without_aliases(shards: list[Shard]) -> list[Shard]:
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
+    """Return the range of storage offsets that a tensor spans."""
     span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return int(tensor.storage_offset()), int(tensor.storage_offset()) + span + 1

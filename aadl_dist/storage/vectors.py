@@ -1,4 +1,4 @@
-"""Named flat vectors beside this rank's shards. All lasting model-sized memory is here."""
+"""Named flat vectors with one number per local weight, and the workspaces of the methods."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -20,7 +20,11 @@ Slots = dict[int, dict[str, Tensor]]  # by a parameter's id, and then by name
 
 
 class Vector(NamedTuple):
-    """One number per weight: in the weights' dtype, in float32 or wider, or in `history_dtype`."""
+    """Declares a vector that a method needs, with one number per weight.
+
+    Its precision is "exact" for the weights' dtype, "wide" for float32 or wider, or "compact" for
+    `history_dtype`.
+    """
 
     precision: Literal["exact", "wide", "compact"]
     is_position: bool = False  # it starts as the weights, and not as zeros
@@ -29,7 +33,7 @@ class Vector(NamedTuple):
 
 
 class Workspace:
-    """What a method keeps beside its vectors, for one set of shards."""
+    """Holds the tensors that a method keeps beside its vectors, for one set of shards."""
 
     def containers(self) -> Containers:
         """Return the tensors that a checkpoint saves, and that a load fills in place."""
@@ -41,11 +45,12 @@ class Workspace:
 
 
 def chunk_limit(device: torch.device) -> int:
+    """Return the largest number of elements to process at once on this device."""
     return CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK
 
 
 class Bucket:
-    """Shards with the same parameter group, sharding, dtype and device, and their vectors."""
+    """Holds the vectors of the shards with the same parameter group, sharding, dtype and device."""
 
     def __init__(self, shards: list[Shard], options: Options) -> None:
         self.shards = shards
@@ -82,10 +87,12 @@ class Bucket:
         return [shard.gradient() for shard in self.shards]
 
     def per_shard(self, flat: Tensor) -> list[Tensor]:
+        """Return views of a flat vector, in the shape of each shard."""
         parts = flat.split_with_sizes(self._sizes)
         return [part.view(shard.shape) for part, shard in zip(parts, self.shards, strict=True)]
 
     def views(self, name: str, row: int | None = None) -> list[Tensor]:
+        """Return cached views of the vector `name`, or of one of its rows, for each shard."""
         if (name, row) not in self._views:
             with torch.inference_mode(False):
                 self._views[name, row] = self.per_shard(
@@ -94,15 +101,16 @@ class Bucket:
         return self._views[name, row]
 
     def chunks_of_weights(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's span, and its flat weights, which may alias the parameters."""
+        """Yield each chunk's span and its flat weights, which may alias the parameters."""
         weights = self.weights()
         return ((chunk.span, chunk.read(weights)) for chunk in self.chunks)
 
     def store_weights(self, name: str) -> None:
+        """Copy the weights into the vector `name`."""
         torch._foreach_copy_(self.views(name), self.weights())
 
     def load_weights(self, name: str, blend: float = 0.0) -> None:
-        """With this share left to the present ones."""
+        """Copy the vector `name` into the weights, of which the fraction `blend` is kept."""
         weights = self.weights()
         for chunk in self.chunks:
             values = self[name][chunk.span].to(weights[0].device)
@@ -111,7 +119,7 @@ class Bucket:
             )
 
     def map_weights(self, function: Callable[[Tensor], Tensor]) -> None:
-        """On the model's device, from which ranks exchange weights."""
+        """Replace each chunk of the weights by `function` of it, on the weights' own device."""
         parameters = self.weights()
         for chunk in self.chunks:
             chunk.write(parameters, function(chunk.read(parameters)))
@@ -122,7 +130,7 @@ class Bucket:
 
 
 class Vectors:
-    """All that this rank keeps for one set of shards: their buckets, and methods' workspaces."""
+    """Holds this rank's buckets and the methods' workspaces, for one set of shards."""
 
     def __init__(self, shards: Sequence[Shard], options: Options) -> None:
         self.shards, self.options = shards, options
@@ -146,6 +154,7 @@ class Vectors:
         return sum(tensor.nbytes for tensor in tensors)
 
     def allocate(self, vectors: dict[str, Vector]) -> None:
+        """Allocate those of the named vectors that do not exist yet."""
         for name, vector in (item for item in vectors.items() if item[0] not in self._vectors):
             for bucket in self.buckets:
                 bucket.allocate(name, vector)
@@ -160,10 +169,11 @@ class Vectors:
                 bucket.free(name)
 
     def covers(self, shards: Sequence[Shard]) -> bool:
+        """Return whether these are exactly the shards that the vectors were made for."""
         return len(shards) == len(self.shards) and all(map(Shard.same_as, shards, self.shards))
 
     def containers(self) -> Containers:
-        """Return all that a checkpoint saves."""
+        """Return the containers of all vectors and workspaces that a checkpoint saves."""
         slots = self.slots()
         found = {
             key: {name: Container.like(shard, view) for name, view in slots[key].items()}
@@ -179,7 +189,7 @@ class Vectors:
         return all(bucket.weights_are_finite() for bucket in self.filled)
 
     def slots(self) -> Slots:
-        """Views of every vector, in each parameter's local shape."""
+        """Return views of every saved vector, in each parameter's local shape."""
         slots: Slots = {id(shard.parameter): {} for shard in self.shards}
         for bucket in self.buckets:
             for name, vector in self._vectors.items():
@@ -192,16 +202,17 @@ class Vectors:
         return slots
 
     def fill_missing(self, present: Collection[int] = ()) -> None:
-        """Give the other parameters the vectors that they would have if they had never moved."""
+        """Reset the vectors of parameters whose id is not `present`, as if they had never moved."""
         for view, value in self._at_rest(lambda key: key not in present):
             view.copy_(value)
 
     def have_moved(self, keys: Collection[int]) -> bool:
-        """Whether these parameters' vectors hold more than `fill_missing` would put there."""
+        """Return whether these parameters' vectors differ from what `fill_missing` would write."""
         pairs = self._at_rest(keys.__contains__)
         return any((view != value.to(view.device)).any() for view, value in pairs)
 
     def _at_rest(self, is_chosen: Callable[[int], bool]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each view of the chosen parameters, with its value if they had never moved."""
         shards = [shard for shard in self.shards if is_chosen(id(shard.parameter))]
         slots = self.slots() if shards else {}
         for shard in shards:

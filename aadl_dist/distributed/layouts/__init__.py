@@ -20,7 +20,7 @@ LAYOUTS = {
 
 
 def layout_of(optimizer: Optimizer, model: nn.Module | None) -> Layout:
-    """Recognise the optimizer, or refuse it."""
+    """Return the layout for an optimizer. Raise TypeError or ValueError if it is unsupported."""
     if getattr(optimizer, "_overlap_with_ddp", False):
         raise ValueError(
             "ZeroRedundancyOptimizer with overlap_with_ddp=True updates the weights during "

@@ -1,4 +1,4 @@
-"""An optimizer that steps all its parameters: plain tensors, DTensors or FSDP1's shards."""
+"""The layout of an optimizer that steps all its parameters: plain, DTensors or FSDP1's shards."""
 
 import weakref
 from collections.abc import Callable
@@ -20,21 +20,21 @@ Ranks = tuple[int, ...]
 
 
 class Update(Protocol):
-    """Our part of one update of all parameter groups."""
+    """The engine's part of one update of all parameter groups."""
 
     def before(self, loss: Any, turn: int | None = None, is_last: bool = True) -> None:
-        """The gradients are ready: all of them, or those of the shards with this `turn`."""
+        """Act on the gradients: all of them, or those of the shards with this `turn`."""
 
     def after(self) -> None:
-        """The optimizer has stepped."""
+        """Act on the step that the optimizer has taken."""
 
     def clean_up(self) -> None:
-        """The step has raised."""
+        """End an update that has raised an exception."""
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a parameter lies on the ranks that are known to share it. Empty for a plain tensor."""
+    """Describes how the ranks share a parameter. It is empty for a plain tensor."""
 
     ranks: Ranks = ()
     # The lines of ranks through this one, and those of them along which it is only copied.
@@ -44,6 +44,7 @@ class Sharding:
 
     @classmethod
     def across(cls, group: Any) -> "Sharding":
+        """Return the sharding of a tensor that is divided among all ranks of a process group."""
         ranks = _ranks_of(group)
         return cls(ranks, (ranks,))
 
@@ -52,7 +53,7 @@ PLAIN = Sharding()
 
 
 class Layout:
-    """Which tensors are local, how they are replicated, and how a change is published."""
+    """Knows this rank's tensors, how they are shared, and how to publish a change to them."""
 
     trains_apart = False
     can_be_copied = True
@@ -101,11 +102,11 @@ class Layout:
         return "".join(["01"[p.requires_grad] for p in parameters_of(self.global_optimizer)])
 
     def note_load(self) -> None:
-        """A load gives the optimizer a new list of groups."""
+        """Follow the new list of groups that a load gives the optimizer."""
         self.groups = self.global_optimizer.param_groups
 
     def devices(self) -> set[torch.device]:
-        """Where a forward runs. Under FSDP's offload, that is not where the parameters are."""
+        """Return the devices of a forward pass. With offloading, the parameters are elsewhere."""
         parameters = list(parameters_of(self.global_optimizer))
         meshes = {p.device_mesh.device_type for p in parameters if isinstance(p, DTensor)}
         wrappers = self._fsdp.flattened(parameters).values()
@@ -116,7 +117,7 @@ class Layout:
         }
 
     def begin_step(self, begin: Callable[[], Update | None]) -> Update | None:
-        """Before each call of `step`. `begin` is for the first call of an update."""
+        """Return the update for this call of `step`. Only an update's first call runs `begin`."""
         return begin()
 
     def publish(self) -> None:
@@ -124,11 +125,11 @@ class Layout:
         self.reshard()
 
     def publish_from_step(self) -> None:
-        """Likewise in `Update.after`."""
+        """Publish from within `Update.after`, where the framework may do some of the work."""
         self.publish()
 
     def reshard(self) -> None:
-        """Drop FSDP's whole copies. Every rank must, since it decides what a forward gathers."""
+        """Free FSDP's unsharded copies. All ranks must, since it decides what a forward gathers."""
         self._fsdp.reshard(list(parameters_of(self.global_optimizer)))
 
     def expose_shards(self, chosen: str = "") -> list[Shard]:
@@ -151,11 +152,11 @@ class Layout:
         return without_aliases(shards)
 
     def flat(self, parameter: Tensor) -> Flat | None:
-        """Return what lies in a parameter that is a flat shard."""
+        """Return the pieces of weights in a parameter that is a flat shard, and otherwise None."""
         return self._fsdp.flat(parameter) if is_flattened(parameter) else None
 
     def outline(self) -> list[Any] | None:
-        """Return a list that stays equal while the shards do. It is far cheaper to make."""
+        """Return a cheap summary that stays equal while the shards do, or None if there is none."""
         found: list[Any] = [self]
         for index, parameters in enumerate(parameters_by_group(self.local_optimizer)):
             for p in parameters:
@@ -165,11 +166,11 @@ class Layout:
         return found
 
     def state_shardings(self) -> dict[int, Sharding]:
-        """By the id of each of the local optimizer's parameters: how its state and history lie."""
+        """Return the sharding of the state and history of each local parameter, by its id."""
         return self.shardings(list(parameters_of(self.local_optimizer)))
 
     def shardings(self, tensors: list[Tensor]) -> dict[int, Sharding]:
-        """By each tensor's id: how its values lie."""
+        """Return the sharding of each tensor's values, by its id."""
         flattened = self._fsdp.flattened(tensors)
         found = {}
         for tensor in tensors:
@@ -182,6 +183,7 @@ class Layout:
         return found
 
     def distinct_shardings(self) -> list[Sharding]:
+        """Return each sharding of the optimizer's state once, apart from the plain one."""
         return [s for s in dict.fromkeys(self.state_shardings().values()) if s != PLAIN]
 
     def _of_dtensor(self, tensor: DTensor) -> Sharding:

@@ -49,11 +49,13 @@ def under_deepspeed(layout: Layout, leads: list[Any]) -> Layout:
 
 
 def _holds_clients(kind: type) -> bool:
+    """Return whether this is one of DeepSpeed's classes that wrap the user's optimizer."""
     modules = (str(getattr(base, "__module__", "")) for base in kind.__mro__)
     return any(name.startswith(HOLDER_MODULES) for name in modules) and hasattr(kind, "step")
 
 
 def _obstacle(wrapper: Any) -> str | None:
+    """Return the name of an unsupported mode that DeepSpeed's wrapper is in, or None."""
     name = type(wrapper).__name__
     if name == "BF16_Optimizer":
         return "bfloat16 and a grad_accum_dtype of fp32 below stage 2"

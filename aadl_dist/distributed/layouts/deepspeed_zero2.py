@@ -19,7 +19,10 @@ NOT_THROUGH_THE_ENGINE = (
 
 
 class Zero2Layout(Layout):
-    """DeepSpeed calls `step` once per master shard. Here that is one step."""
+    """Joins DeepSpeed's calls of `step`, one for each master shard, into one update.
+
+    For those calls, the layout is itself the `Update`, and passes them on to the engine's.
+    """
 
     can_be_copied = False
     publishes_together = has_master_weights = True
@@ -43,7 +46,7 @@ class Zero2Layout(Layout):
 
     @property
     def masters(self) -> list[Tensor]:
-        """In the order in which they are stepped."""
+        """The float32 master shards, in the order in which they are stepped."""
         return list(self._wrapper.single_partition_of_fp32_groups)
 
     @property
@@ -51,7 +54,7 @@ class Zero2Layout(Layout):
         return self._wrapper.dp_process_group
 
     def devices(self) -> set[torch.device]:
-        """With offloading, the master shards are not where the model is."""
+        """Return the model's devices. With offloading, the master shards are elsewhere."""
         return {flat.device for flat in self._wrapper.bit16_groups_flat}
 
     def shardings(self, tensors: list[Tensor]) -> dict[int, Sharding]:
@@ -71,7 +74,10 @@ class Zero2Layout(Layout):
         self._wrapper.update_lp_params()
 
     def publish_from_step(self) -> None:
-        """DeepSpeed is about to gather the model's weights, but has copied earlier masters."""
+        """Copy the earlier master shards into the model's partitions again.
+
+        DeepSpeed has copied them already. It goes on to copy the last one, and to gather them all.
+        """
         partitions = self._wrapper.parallel_partitioned_bit16_groups
         for parts, master in zip(partitions, self.masters[:-1], strict=False):
             parts[self.group.rank()].data.copy_(master.data)
@@ -93,6 +99,7 @@ class Zero2Layout(Layout):
             self._update.before(loss, done - 1, done == len(self.masters))
 
     def after(self) -> None:
+        """End the update after the last master shard, with all gradients back in place."""
         if self._update is None or len(self._gradients) < len(self.masters):
             return
         update, gradients = self._update, self._gradients
@@ -120,7 +127,10 @@ class Zero2Layout(Layout):
 
     @contextmanager
     def _all_groups(self) -> Iterator[None]:
-        """DeepSpeed does not put the groups back after an exception, so then they stay whole."""
+        """Give the optimizer all its groups for the length of the block.
+
+        After an exception it keeps them, because DeepSpeed would not put them back.
+        """
         shown, self.optimizer.param_groups = self.optimizer.param_groups, self.groups
         yield
         self.optimizer.param_groups = shown

@@ -12,7 +12,7 @@ from aadl_dist.storage.shards import Flat, Piece
 
 
 class Zero3Layout(Zero2Layout):
-    """The client's groups are empty, but for the one master shard that it is stepping."""
+    """The layout of ZeRO 3, where the optimizer's groups hold only the shard being stepped."""
 
     def __init__(self, plain: Layout, wrapper: Any) -> None:
         super().__init__(plain, wrapper)
@@ -28,7 +28,7 @@ class Zero3Layout(Zero2Layout):
 
     @staticmethod
     def obstacle(wrapper: Any) -> str | None:
-        """In these modes, some updates do not go through the client's `step`, or leave memory."""
+        """Return the name of a mode that bypasses the optimizer's `step` or swaps shards out."""
         if wrapper.swap_optimizer or wrapper.params_in_nvme_and_cpu:
             return "ZeRO 3 and offloading to NVMe"
         if wrapper.offload_optimizer and (

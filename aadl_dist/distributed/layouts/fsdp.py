@@ -1,4 +1,4 @@
-"""What only FSDP's modules know: their groups, and their unsharded copies of the weights."""
+"""Access to FSDP's modules, which alone know the process groups and the unsharded weights."""
 
 import weakref
 from typing import Any
@@ -14,11 +14,12 @@ KINDS = (FSDPModule, FullyShardedDataParallel)
 
 
 def is_flattened(parameter: Tensor) -> bool:
+    """Return whether FSDP1 manages this parameter."""
     return getattr(parameter, "_fsdp_flattened", False)
 
 
 class FsdpModules:
-    """The FSDP1 and FSDP2 modules of some parameters. It keeps none alive."""
+    """Finds the FSDP1 and FSDP2 modules of parameters, and refers to them only weakly."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
@@ -26,12 +27,12 @@ class FsdpModules:
         self._sought: set[int] = set()
 
     def flattened(self, tensors: list[Tensor]) -> dict[int, FullyShardedDataParallel]:
-        """FSDP1's module for each parameter's id, with or without `use_orig_params`."""
+        """Return the FSDP1 module of each parameter by its id, with or without `use_orig_params`."""
         modules = self._find(list(filter(is_flattened, tensors)))
         return {id(p): module for module in modules for p in _own_parameters(module)}
 
     def flat(self, parameter: Tensor) -> Flat:
-        """Return what lies in a shard of FSDP1's, with or without `use_orig_params`."""
+        """Return the pieces of weights in a shard of FSDP1, with or without `use_orig_params`."""
         handle: Any = self.flattened([parameter])[id(parameter)]._handle
         whole, pieces = handle.flat_param, []
         for index, (shape, info) in enumerate(
@@ -43,9 +44,10 @@ class FsdpModules:
         return Flat(pieces, handle.world_size if handle.uses_sharded_strategy else 1, is_rigid=True)
 
     def reshard(self, parameters: list[Tensor]) -> None:
-        """Drop what a forward without a backward leaves, or the next forward would reuse it.
+        """Free the unsharded weights that a forward without a backward leaves behind.
 
-        Only for these parameters: another model may be kept whole on purpose.
+        The next forward would reuse them. Only the modules of these parameters are touched, because
+        another model may be kept unsharded on purpose.
         """
         for module in self._find(
             [p for p in parameters if isinstance(p, DTensor) or is_flattened(p)]
@@ -56,6 +58,7 @@ class FsdpModules:
                 _reshard_flattened(module)
 
     def _find(self, parameters: list[Tensor]) -> list[Any]:
+        """Return the modules that shard any of these parameters. Each is searched for only once."""
         keys, flat = set(map(id, parameters)), any(map(is_flattened, parameters))
         if not keys <= self._sought:
             inside = () if self._model is None else self._model.modules()
@@ -70,7 +73,7 @@ class FsdpModules:
 
 
 def _own_parameters(module: Any) -> list[Tensor]:
-    """Those that this module shards, as an optimizer sees them."""
+    """Return the parameters that this module shards, as an optimizer sees them."""
     if isinstance(module, FullyShardedDataParallel):
         handle = module._handle
         return [] if handle is None else [handle.flat_param, *(handle.flat_param._params or ())]

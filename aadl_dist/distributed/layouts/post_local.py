@@ -1,4 +1,4 @@
-"""torch's own local SGD."""
+"""The layout of torch's own local SGD."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from aadl_dist.distributed.layouts.base import Layout
 
 
 class PostLocalLayout(Layout):
-    """PostLocalSGDOptimizer: a shell round a plain optimizer, whose replicas train apart."""
+    """The layout of PostLocalSGDOptimizer, which wraps a plain optimizer and averages replicas."""
 
     trains_apart = True
     can_be_copied = False

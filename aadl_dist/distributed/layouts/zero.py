@@ -6,9 +6,10 @@ from aadl_dist.distributed.layouts.base import PLAIN, Layout, Sharding
 
 
 class ZeroLayout(Layout):
-    """ZeroRedundancyOptimizer: each rank steps some parameters whole, and broadcasts them.
+    """The layout of ZeroRedundancyOptimizer: each rank steps and broadcasts some parameters.
 
-    Our part comes between the two, so that a move goes out with ZeRO's own broadcast.
+    The methods run between the step and the broadcast, so the broadcast also publishes their
+    changes.
     """
 
     can_be_copied = False
@@ -44,7 +45,7 @@ class ZeroLayout(Layout):
 
 
 class OssLayout(ZeroLayout):
-    """fairscale's OSS."""
+    """The layout of fairscale's OSS, which works like ZeroRedundancyOptimizer."""
 
     @property
     def group(self) -> Any:

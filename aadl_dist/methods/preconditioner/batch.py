@@ -1,4 +1,4 @@
-"""Whitening the steps of some matrices of one shape. Nothing here waits for a device."""
+"""Whitening the steps of a batch of matrices of one shape. Nothing here waits for a device."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -29,7 +29,7 @@ OUTLIERS, OUTLIER_DECAY = (3.0, 6.0), 0.998
 
 
 class Notes(NamedTuple):
-    """One number for each matrix. All start at 0."""
+    """Running statistics on the device, each with one number per matrix. All start at 0."""
 
     checksum: Tensor  # of the weights as the last step left them
     pause: Tensor  # steps that are left of it
@@ -42,7 +42,7 @@ class Notes(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """What one matrix keeps. Those that agree on `forms` can share a batch."""
+    """The sizes and containers of one matrix's state. Plans with equal `forms` can share a batch."""
 
     matrix: Matrix
     forms: tuple[factor.Form, factor.Form, int]  # of both sides, and the sampled entries
@@ -50,6 +50,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Plan":
+        """Return the plan for a matrix. Its `Batch` fills the containers."""
         (rows, of_rows), (columns, of_columns) = (factor.plan(matrix, s) for s in (ROWS, COLUMNS))
         notes = scratch_container(matrix, len(Notes._fields), SAMPLES, ENTRIES)
         room = notes.capacity // (matrix.shape[STACK] or 1) - len(Notes._fields)
@@ -62,6 +63,8 @@ class Plan(NamedTuple):
 
 
 class Batch:
+    """Holds the factors and statistics of matrices of one shape, stacked along the first axis."""
+
     def __init__(self, plans: Sequence[Plan], options: Options) -> None:
         self.plans, self.matrices = plans, [plan.matrix for plan in plans]
         shard, (stack, *sides) = self.matrices[0][:2]
@@ -96,7 +99,10 @@ class Batch:
     def remember_start(
         self, decay: float | Tensor, loss_scale: Tensor | None, follows_iterate: bool
     ) -> Tensor:
-        """Before the optimizer steps. Return 1 for each gradient that surges, and else -1 or 0."""
+        """Copy the weights before the optimizer steps, and return the votes on a surge.
+
+        A matrix votes 1 if its gradient surges, -1 if it does not, and 0 if the gradient is zero.
+        """
         weights, gradients = self._weights(), self._stack(_dense_gradient)
         self._notice_writes(weights, follows_iterate)
         # 0 / 0 marks the entries without a gradient, which stay as the optimizer leaves them.
@@ -122,13 +128,14 @@ class Batch:
         self.notes.pause.sub_(1).clamp_(min=0).masked_fill_(is_written, PAUSE)
 
     def note_weights(self, is_iterate: bool) -> None:
+        """Record the checksums of the weights, and a sample of them if they are an iterate."""
         self._start, weights = None, self._weights()
         self.notes.checksum.copy_(_checksums(weights))
         if is_iterate:
             self._stored.copy_(self._sample(weights))
 
     def take_step(self, overflow: Tensor | None) -> Tensor | None:
-        """Return what the optimizer has just done, if it was given gradients."""
+        """Return the optimizer's step without its weight decay, or None if it had no gradients."""
         start, self._start = self._start, None
         if start is None:
             return None
@@ -152,7 +159,11 @@ class Batch:
         self._changes[row].copy_(direction)
 
     def learn(self, changes: int) -> None:
-        """Each side sees what the other has left, or a few loud directions would be all."""
+        """Update both covariances from this many recorded changes.
+
+        Each side sees the changes after whitening by the other. Otherwise a few directions of high
+        variance would dominate both.
+        """
         for row in reversed(range(changes)):  # the oldest first
             change = self._changes[row].to(self._zero)
             self.rows.learn(self.columns.whiten(change.mT).mT)
@@ -187,6 +198,7 @@ class Batch:
         return scale, trust.masked_fill_(notes.pause > 0, 0)
 
     def sample_weights(self) -> None:
+        """Add a sample of the current weights to the relaxation's iterates, and drop the oldest."""
         self.iterates.copy_(self.iterates.roll(-1, 1))
         self.iterates[:, -1] = self._sample(self._weights())
 
@@ -197,19 +209,23 @@ class Batch:
         return self._stack(lambda shard: real_view(shard.parameter))
 
     def _stack(self, tensor_of: Callable[[Shard], Tensor]) -> Tensor:
-        """It may alias the tensors."""
+        """Return one tensor per matrix, stacked and in float32 or wider. It may alias them."""
         parts = [matrix.view(tensor_of(matrix.shard)) for matrix in self.matrices]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(self._zero.dtype)
 
 
 def _checksums(weights: Tensor) -> Tensor:
+    """Return a nonzero checksum of the bits of each matrix."""
     sums = bits_of(weights).view(len(weights), 1, -1).sum(2, keepdim=True, dtype=torch.int32)
     low, high = sums.view(torch.int16).float().split(1, 2)
     return torch.add(high, low, alpha=251).add_(0.5)  # exact in float32, and never 0
 
 
 def has_dense_gradient(shard: Shard) -> bool:
-    """Replicas must agree on which entries are 0, and the terms of a partial sum need not."""
+    """Return whether a shard has a gradient that is neither sparse nor a partial sum.
+
+    Replicas must agree on which entries are 0, and the terms of a partial sum need not.
+    """
     gradient = shard.parameter.grad
     if gradient is None:
         return shard.has_gradient

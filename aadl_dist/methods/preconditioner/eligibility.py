@@ -1,4 +1,4 @@
-"""Which weights are preconditioned."""
+"""Deciding which weights are preconditioned."""
 
 import inspect
 from typing import Any
@@ -23,7 +23,7 @@ KNOWN_STEPS = {
 
 
 def obstacle(shard: Shard, optimizer: Optimizer) -> str | None:
-    """Return why a parameter takes the optimizer's own steps, as a key of `report.OBSTACLES`."""
+    """Return why a parameter is not preconditioned, as a key of `report.OBSTACLES`, or None."""
     asked = choice_of(optimizer.param_groups[shard.group])
     if asked is False:
         return "exempt"
@@ -33,6 +33,7 @@ def obstacle(shard: Shard, optimizer: Optimizer) -> str | None:
 
 
 def choice_of(group: dict[str, Any]) -> bool | None:
+    """Return a parameter group's "precondition" setting. Raise TypeError if it is invalid."""
     choice = group.get("precondition")
     if not isinstance(choice, bool | None):
         raise TypeError(
@@ -42,6 +43,7 @@ def choice_of(group: dict[str, Any]) -> bool | None:
 
 
 def _is_known(optimizer: Optimizer) -> bool:
+    """Return whether the class that defines the optimizer's `step` is in `KNOWN_STEPS`."""
     step = inspect.unwrap(type(optimizer).step)
     package, owner = step.__module__.partition(".")[0], step.__qualname__.rpartition(".")[0]
     return owner in KNOWN_STEPS.get(package, ())

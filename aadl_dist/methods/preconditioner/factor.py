@@ -51,7 +51,10 @@ def plan(matrix: Matrix, side: int) -> tuple[Form, Container | None]:
 
 
 class Factor:
-    """It acts on the rows of `count` matrices. For their columns, pass them transposed."""
+    """The block-diagonal covariances of the rows of `count` matrices, and their inverse roots.
+
+    To use it for the columns, pass the matrices transposed.
+    """
 
     def __init__(self, count: int, form: Form, like: Tensor) -> None:
         self.form, self._blocks = form, form.block and math.ceil(form.length / form.block)
@@ -59,22 +62,25 @@ class Factor:
         self.root = self.covariance + torch.eye(form.block, dtype=like.dtype, device=like.device)
 
     def whiten(self, matrices: Tensor) -> Tensor:
+        """Return the matrices multiplied from the left by the inverse root."""
         if not self._blocks:
             return matrices
         return (self.root @ self._cut(matrices)).flatten(1, 2)[:, : self.form.length]
 
     def keep_own_share(self) -> None:
-        """Prepare for a sum over the ranks that hold the side's other samples."""
+        """Scale the covariance to this rank's share, before it is summed over the ranks."""
         if self.form.share != 1:
             self.covariance.mul_(self.form.share)
 
     def learn(self, changes: Tensor) -> None:
+        """Decay the covariance, and add that of these changes, each scaled to norm 1."""
         self.covariance.mul_(DECAY)
         if self._blocks and changes.numel():
             blocks = self._cut(unit(changes)).flatten(0, 1)
             self.covariance.flatten(0, 1).baddbmm_(blocks, blocks.mT, alpha=self.form.share)
 
     def refresh(self) -> None:
+        """Compute the inverse root of the normalized and regularized covariance."""
         if self.covariance.numel():
             variances = self.covariance.diagonal(dim1=-2, dim2=-1)
             steps = variances.sum((1, 2)).view(-1, 1, 1, 1)  # each has added 1, and has decayed
@@ -88,6 +94,7 @@ class Factor:
             )
 
     def _cut(self, matrices: Tensor) -> Tensor:
+        """Return the matrices split into blocks of rows, with the last block padded by zeros."""
         if padding := self._blocks * self.form.block - self.form.length:
             matrices = pad(matrices, (0, 0, 0, padding))
         return matrices.unflatten(1, (self._blocks, self.form.block))
@@ -116,9 +123,10 @@ def inverse_root(matrices: Tensor) -> Tensor:
 
 
 def lengths(matrices: Tensor) -> Tensor:
+    """Return the Frobenius norm of each matrix, in a shape that broadcasts against the matrices."""
     return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
 
 
 def unit(matrices: Tensor) -> Tensor:
-    """Scale each matrix to length 1. One that is 0 or not finite becomes 0."""
+    """Return each matrix scaled to norm 1. One that is 0 or not finite becomes 0."""
     return (matrices / lengths(matrices)).nan_to_num_(0.0, 0.0, 0.0)

@@ -1,7 +1,8 @@
-"""When the preconditioner learns, what the ranks exchange, and what it reports.
+"""The preconditioner's schedule, its communication and its report.
 
-Each rank whitens the rows that it holds. At a refresh, the ranks gather the relaxation's evidence
-and add up the covariances of the columns. No other step communicates or waits for a device.
+Each rank whitens the rows that it holds. A refresh is a step at which the factors are updated: the
+ranks gather the relaxation's evidence, and add up the covariances of the columns. No other step
+communicates or waits for a device.
 """
 
 import math
@@ -43,12 +44,16 @@ SURGES, SQUARED_LENGTH, BATCHES = range(EVIDENCE, EVIDENCE + 3)
 
 @dataclass
 class Progress:
+    """The preconditioner's saved numbers."""
+
     relaxation: Relaxation = field(default_factory=Relaxation)
     has_factors: bool = False  # whether any rank had a matrix at the last refresh
     length: float = 0.0  # of the change that it made to that step
 
 
 class Batches(Workspace):
+    """This rank's eligible matrices, in batches of one shape, and why the others are left out."""
+
     def __init__(self, vectors: Vectors, optimizer: Optimizer) -> None:
         obstacles = [(shard, obstacle(shard, optimizer)) for shard in vectors.shards]
         eligible = [shard for shard, found in obstacles if not found]
@@ -70,7 +75,7 @@ class Batches(Workspace):
         return [side.root for batch in self.every for side in (batch.rows, batch.columns)]
 
     def shared_covariances(self) -> list[tuple[list[Any], Tensor]]:
-        """Return each with the groups that hold its other samples, in the order of the weights."""
+        """Return each covariance with the process groups to sum it over, in parameter order."""
         return [
             (plan.matrix.groups_cutting(across), plan.containers[name].contents[0])
             for plan in self._plans
@@ -80,6 +85,11 @@ class Batches(Workspace):
 
 
 class Preconditioner(Method):
+    """Replaces the optimizer's step on each weight matrix by a whitened and relaxed one.
+
+    With `waits_for_noise`, it only estimates its factors until the path is found to be noisy.
+    """
+
     name, State = "preconditioner", Progress
     state: Progress
 
@@ -92,9 +102,11 @@ class Preconditioner(Method):
         return Batches(vectors, optimizer)
 
     def resume(self, vectors: Vectors) -> None:
+        """Compute the inverse roots, which are not saved."""
         _renew_roots(vectors.workspaces[self.name])
 
     def on_gradients(self, step: Context) -> None:
+        """Copy the weights before the optimizer steps, and look for surges of the gradients."""
         if step.number <= self.options.wait_iterations:
             return
         batches, ready = self._batches(step), {(b.group, b.sharding) for b in step.buckets}
@@ -117,6 +129,7 @@ class Preconditioner(Method):
                     self._votes[batch.sharding, vote.device].append((batch, vote))
 
     def after_step(self, step: Context) -> None:
+        """Record and replace the optimizer's step, and refresh the factors if that is due."""
         if (age := step.number - self.options.wait_iterations) <= 0:
             step.count("waiting", "starting")
             return
@@ -146,11 +159,13 @@ class Preconditioner(Method):
             step.count("no_matrix", "off")
 
     def clean_up(self, step: Context) -> None:
+        """Take checksums of the weights, so that the next step notices writes by the loop."""
         for batch, _ in (vote for votes in self._votes.values() for vote in votes):
             batch.note_weights(step.stores)
         self._votes.clear()
 
     def report(self, vectors: Vectors) -> dict[str, Any]:
+        """Return the relaxation, and how many matrices are and are not preconditioned."""
         batches: Batches = vectors.workspaces[self.name]
         found, acted_on = batches.obstacles.copy(), 0
         for batch in batches.filled:
@@ -169,6 +184,7 @@ class Preconditioner(Method):
         return step.vectors.workspaces[self.name]
 
     def _refresh(self, step: Context, changes: int, lengths: dict[Batch, Tensor]) -> None:
+        """Update the relaxation and the factors. All ranks in `step.ranks` call it together."""
         batches, relaxation = self._batches(step), self.state.relaxation
         is_due = relaxation.is_due(step.number, REFRESH_PERIOD)
         mine, numbers = np.zeros(BATCHES + 1), []
@@ -209,7 +225,10 @@ def _renew_roots(batches: Batches) -> None:
 
 
 def _place(age: int) -> tuple[int, int, int]:
-    """Return the steps until the next refresh, and the spacing and number of its changes."""
+    """Return the steps until the next refresh, and the spacing and number of its samples.
+
+    `age` counts the steps since `wait_iterations`. Each sample is the change between two steps.
+    """
     end = next((n for n in FIRST_REFRESHES if n >= age), age + -age % REFRESH_PERIOD)
     start = max(end - REFRESH_PERIOD, 0, *(n for n in FIRST_REFRESHES if n < end))
     spacing = max((end - start) // CHANGES, 2)

@@ -1,7 +1,8 @@
-"""One factor on the length of all whitened steps.
+"""The relaxation: one factor on the length of all whitened steps.
 
-It is Anderson's history in miniature: each rank keeps a sample of four iterates, and the ranks
-gather the cosines of their residuals. The best length is near where those stop agreeing.
+Each rank keeps a sample of four iterates, and the ranks gather the cosines between their
+differences, the residuals. Residuals that point the same way show that the steps are too short. The
+best length is near where they stop doing so.
 """
 
 import math
@@ -26,22 +27,26 @@ EVIDENCE = 3  # numbers
 
 @dataclass
 class Relaxation:
+    """The factor, between 1 and `LARGEST`, and the step at which it last sampled the weights."""
+
     factor: float = 1.0
     sampled_at: int = 0  # the step of the newest iterate
 
     def is_due(self, step: int, refresh_period: int) -> bool:
+        """Return whether the refresh at this step should sample another iterate."""
         spacing = max(refresh_period, SPACING * self.sampled_at) - refresh_period / 2
         return not self.sampled_at or step - self.sampled_at >= spacing
 
     def now(self, batch: Batch) -> Tensor:
-        """Return the factor on the device, cut by surges at once: a refresh would be too late."""
+        """Return the factor on the device, already reduced for surges since the last refresh."""
         return torch.pow(BACK_OFF, batch.notes.surges).mul_(self.factor).clamp_(min=1)
 
     def back_off(self, surges: float) -> None:
+        """Reduce the factor for this many steps at which the gradients surged."""
         self.factor = max(self.factor * BACK_OFF**surges, 1.0)
 
     def update(self, evidence: Array, learning_rate_share: float) -> None:
-        """Follow the `evidence` of all ranks."""
+        """Adjust the factor, given the sum of `evidence_of` over all batches and ranks."""
         matrices, agreement, zigzag = evidence.tolist()
         if not matrices:
             return
@@ -53,7 +58,10 @@ class Relaxation:
 
 
 def evidence_of(batch: Batch) -> Tensor:
-    """Return how many matrices have moved, and the sums of their two kinds of cosine."""
+    """Return the number of matrices that have moved, and two sums of cosines over them.
+
+    The first is of the cosines between residuals, and the second of those between successive steps.
+    """
     # The residual in between is left out, because momentum correlates neighbours.
     older, _, newest = batch.iterates.diff(dim=1).unbind(1)
     older, newest = (r / r.norm(dim=1, keepdim=True).add_(TINY) for r in (older, newest))
