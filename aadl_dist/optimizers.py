@@ -47,7 +47,7 @@ def memory_of(momentum: float) -> int:
     return round(1 / max(1 - momentum, 1 / LONGEST_MEMORY))
 
 
-def has_zero_rate(group: dict[str, Any], read_device: bool = False) -> bool:
+def has_zero_lr(group: dict[str, Any], read_device: bool = False) -> bool:
     """Return whether a group's learning rate is 0.
 
     One that lives on a GPU counts as nonzero unless `read_device` is set, because reading it would

@@ -26,7 +26,7 @@ def search_heap(is_wanted: Callable[[type], bool]) -> list[Any]:
 
 
 def fully_sharded_modules() -> list[nn.Module]:
-    """Return the modules in torch's table of FSDP2 modules, since no parameter refers to its own."""
+    """Return all FSDP2 modules from torch's table, since no parameter refers to its module."""
     return list(_composable_state._module_state_mapping)
 
 
@@ -39,10 +39,10 @@ def callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(None))
 
 
-def state_dict_being_set() -> dict[str, Any]:
-    """Return the state dict of a running `set_optimizer_state_dict` call, or else an empty dict."""
+def state_dict_being_set() -> dict[str, Any] | None:
+    """Return the state dict of a running `set_optimizer_state_dict` call, or else None."""
     frames = (frame for frame in callers() if frame.f_code.co_name == "_load_optim_state_dict")
-    return next((frame.f_locals["state_dict"] for frame in frames), {})
+    return next((frame.f_locals["state_dict"] for frame in frames), None)
 
 
 def before_any_forward(action: Callable[[nn.Module], object]) -> RemovableHandle:

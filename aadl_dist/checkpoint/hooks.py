@@ -66,10 +66,8 @@ class Hooks:
 
     def take_over(self) -> None:
         """Load a checkpoint that bypassed us, as one loaded before `accelerate` does."""
-        groups, owner = (
-            self._run.layout.global_optimizer.param_groups,
-            self._run.layout.local_optimizer,
-        )
+        groups = self._run.layout.global_optimizer.param_groups
+        owner = self._run.layout.local_optimizer
         if groups and HEADER in groups[0]:
             taken = groups[0][HEADER], [ours(owner.state.get(p)) for p in parameters_of(owner)]
             self._purge()
@@ -148,8 +146,8 @@ def _with_dropped_keys(state: Entry, groups: list[Entry]) -> tuple[Entry, list[E
     From a flattened state dict, torch passes on only the keys that the live optimizer has.
     """
     names = groups[0]["params"] if groups and HEADER not in groups[0] else []
-    flattened = state_dict_being_set() if names and isinstance(names[0], str) else {}
-    if (header := flattened.get(f"param_groups.{names and names[0]}.{HEADER}")) is None:
+    flattened = state_dict_being_set() if names and isinstance(names[0], str) else None
+    if not flattened or (header := flattened.get(f"param_groups.{names[0]}.{HEADER}")) is None:
         return state, groups
     state = dict(state)
     for key, value in flattened.items():

@@ -72,17 +72,15 @@ def _load_history(run: Run, ledger: Ledger, history: SavedHistory, entries: list
         _expect("a history of the kind", [*history.methods], extrapolation.name)
         if any(vector.rows for vector in extrapolation.needs.values()):
             _expect("history_depth", [history.history_depth], run.options.history_depth)
-    _expect("stride", [history.stride], run.stride)
+    _expect("the sampling interval", [history.stride], run.stride)
     if not history.complete:
         raise UnusableHistory(
             "a parameter had moved without optimizer state, so its part was not saved"
         )
     for method in run.acting:
         method.state = conform(method.State, history.methods.get(method.name, {}))
-    run.average.count, run.average.statistics = (
-        history.averaged,
-        from_text(history.statistics, model),
-    )
+    run.average.statistics = from_text(history.statistics, model)
+    run.average.count = history.averaged
     optimizer = run.layout.local_optimizer
     parameters = {id(p): p for p in parameters_of(optimizer)}
     saved = {key: entry for key, entry in zip(parameters, entries, strict=True) if entry}

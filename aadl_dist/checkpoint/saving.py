@@ -34,7 +34,7 @@ from aadl_dist.storage.shards import (
     shaped_like,
     with_own_storage,
 )
-from aadl_dist.workarounds import callers
+from aadl_dist.workarounds import state_dict_being_set
 
 NO_RAW_WARNING = (
     "aadl_dist: this state dict was taken inside averaged_weights without the history "
@@ -76,11 +76,8 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
     if not with_history or left_out.issuperset(map(id, parameters)):
         return [{} for _ in parameters]
     vectors, raw = run.memory.usable_vectors(run.layout), _raw(run)
-    layout, memory, idle = (
-        run.layout,
-        run.memory,
-        [m for m in run.slots.methods if m not in run.acting],
-    )
+    layout, memory = run.layout, run.memory
+    idle = [method for method in run.slots.methods if method not in run.acting]
     # torch.distributed.checkpoint loads only the keys that a fresh optimizer shows, and in place.
     is_fresh = not run.clock.steps
     if vectors is None or (is_fresh and idle):
@@ -92,8 +89,10 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
     containers, shown = vectors.containers(), PREFIX + run.slots.shown
     absent = [method for method in run.slots.methods if method.name not in vectors.workspaces]
     outlines = memory.outline_of(vectors.shards, absent, layout).containers() if absent else {}
-    beside_parameters = run.options.history_device is not None and _is_loading_full_state()
-
+    # `set_optimizer_state_dict` refuses a template whose tensors are on two devices.
+    beside_parameters = (
+        run.options.history_device is not None and state_dict_being_set() is not None
+    )
     rigid = {id(s.parameter) for s in vectors.shards if s.flat and s.flat.is_rigid}
 
     def entry(parameter: Tensor) -> Entry:
@@ -131,11 +130,6 @@ def _placeholders(containers: dict[str, Container], device: torch.device) -> Ent
 
 def _export(device: torch.device, view: Tensor) -> Tensor:
     return with_own_storage(view if view.is_meta else view.to(device))
-
-
-def _is_loading_full_state() -> bool:
-    """`set_optimizer_state_dict` refuses a template whose tensors are on two devices."""
-    return any(frame.f_code.co_name == "_load_optim_state_dict" for frame in callers())
 
 
 def _raw(run: Run) -> Raw | None:

@@ -48,7 +48,7 @@ def sync(run: Run, ledger: Ledger, takes_mean: bool) -> None:
 def _take_mean(run: Run) -> None:
     """Replace the weights and running statistics by their means over the replicas."""
     if not run.replicas.is_local_sgd:
-        raise ValueError("mean must be False unless the ranks train apart, as with local_sgd=True")
+        raise ValueError("mean must be False unless the replicas use local SGD (local_sgd=True)")
     run.memory.note_frozen(run.layout)
     vectors, mean = run.open_vectors(run.clock.steps), run.replicas.topology.counterparts.mean
     run.monitor.watch(parameters_of(run.layout.local_optimizer))  # this write is our own
@@ -71,7 +71,7 @@ def _meet_replicas(run: Run, caller: str) -> Topology:
             run.replicas.forget_handshake()  # the user may still put it right
         raise RuntimeError(
             f"{caller} cannot tell that ranks {topology.lone_ranks} are replicas of any other: "
-            "their weights began unlike all others, as pipeline stages are. Start "
+            "their initial weights differed from all others, as those of pipeline stages do. Start "
             "replicas from equal weights, as DDP does, or pass local_sgd=True."
         )
     topology.collectives.announce(caller)

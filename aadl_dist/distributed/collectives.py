@@ -1,5 +1,6 @@
 """Communication between ranks that cannot be mismatched with the user's own collectives."""
 
+import json
 import logging
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,12 +54,8 @@ class Collectives:
         self.rank = 0 if group is None else dist.get_rank()
         self.alone, self.is_first = len(self.ranks) == 1, self.rank == self.ranks[0]
         self._weights_device = weights_device
-        self._serial = 0.0
+        self.serial = 0.0  # tells this optimizer's roll calls from others' on the same group
         self.announce("the handshake")
-
-    def identify(self, serial: float) -> None:
-        """Tells this optimizer's roll calls from those of others on the same group."""
-        self._serial = serial
 
     def announce(self, occasion: str, step: int = 0) -> None:
         """Make the next gather a roll call, which checks that all ranks are at this point."""
@@ -73,12 +70,14 @@ class Collectives:
             return rows.reshape(len(rows), *row.shape)
         return self._all_gather(torch.from_numpy(row)).numpy()
 
-    def all_gather_bytes(self, payload: bytes) -> list[bytes]:
+    def all_gather_json(self, value: Any) -> dict[int, Any]:
+        """Return each rank's value, by rank, as it comes back from JSON."""
+        payload = json.dumps(value).encode()
         if self.alone:
-            return [payload]
-        sizes = self.all_gather([len(payload)])[:, 0].astype(int)
-        rows = self._all_gather(_as_tensor(payload.ljust(sizes.max()))).numpy()
-        return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+            return {self.rank: json.loads(payload)}
+        longest = int(self.all_gather([len(payload)]).max())
+        rows = self._all_gather(_as_tensor(payload.ljust(longest))).numpy()
+        return {rank: json.loads(row.tobytes()) for rank, row in zip(self.ranks, rows, strict=True)}
 
     def text_from_first(self, text: str, longest: int) -> str:
         """Return the first rank's text, padded with spaces to `longest` bytes."""
@@ -132,7 +131,7 @@ class Collectives:
         Returns the ranks' rows if they were short enough to be sent along, and otherwise None.
         """
         mine, fits = np.zeros(ROLL_CALL_SIZE), len(row) + 4 <= ROLL_CALL_SIZE
-        mine[:4] = *self._point, self._serial, len(row)
+        mine[:4] = *self._point, self.serial, len(row)
         if fits:
             mine[4 : 4 + len(row)] = row
         rows = self._all_gather(torch.from_numpy(mine)).numpy()
@@ -184,7 +183,7 @@ class Collectives:
         # torch's own logging of a failure raises the last two for a group that it does not know.
         except (RuntimeError, ValueError, TypeError) as error:
             raise RuntimeError(
-                f"aadl_dist: rank {self.rank} waited in vain for the others at "
+                f"aadl_dist: rank {self.rank} could not reach the other ranks at "
                 f"{_place(self._point)}. {LIKELY_CAUSES}"
             ) from error
 
@@ -225,7 +224,7 @@ def _start_gloo(group: Any, timeout: timedelta) -> Any:
     store.add("failed", private is None)
     meet("tried")
     if store.add("failed", 0):
-        logging.getLogger("aadl_dist").info("gloo cannot start: using the job's own group")
+        logging.getLogger("aadl_dist").info("gloo cannot start, so the job's own group is used")
         return None
     private._set_default_timeout(timeout)
     register_twin(private, group)

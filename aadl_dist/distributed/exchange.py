@@ -1,6 +1,5 @@
 """The interface through which a method communicates, and learns how its tensors are shared."""
 
-import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
@@ -25,7 +24,7 @@ class Exchange:
         self.collectives = collectives = topology.collectives if topology else Collectives()
         self.alone, self.is_first = collectives.alone, collectives.is_first
         self.rank, self.all_gather = collectives.rank, collectives.all_gather
-        self.train_apart = is_local_sgd and not self.alone  # they have just been averaged
+        self.train_apart = is_local_sgd and not self.alone  # at a sync of local SGD
         self.is_one_replica = is_one_replica  # of local SGD, between two syncs
         # Over the ranks that hold the same shard in the replicas of local SGD.
         self.mean = (topology.counterparts if topology else collectives).mean
@@ -67,8 +66,7 @@ class Exchange:
         pipeline stages may share a number, and so do the pieces of a flat one.
         """
         mine = {shard.number: (self._leader(shard), value) for shard, value in said}
-        payloads = self.collectives.all_gather_bytes(json.dumps(mine).encode())
-        reports = dict(zip(self.collectives.ranks, map(json.loads, payloads), strict=True))
+        reports = self.collectives.all_gather_json(mine)
         found: dict[tuple[int, int], dict[int, Any]] = defaultdict(dict)
         for rank, report in reports.items():
             for number, (first, value) in report.items():
@@ -78,7 +76,7 @@ class Exchange:
         return [(number, holders) for (number, _), holders in sorted(found.items())]
 
     def _leader(self, shard: Shard) -> int:
-        """Return a rank that holds the same tensor. Following these leads to the first such rank."""
+        """Return a rank that holds the same tensor. A chain of these ends at the first one."""
         sharding = cast(Sharding, shard.sharding)
         mesh = sharding.ranks if isinstance(shard.parameter, DTensor) and not self.alone else ()
         return min([self.rank, *mesh, *map(min, self._replica_axes(sharding))])

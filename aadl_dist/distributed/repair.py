@@ -1,7 +1,6 @@
 """Finding and repairing differences between ranks that should be equal."""
 
 import io
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from aadl_dist.optimizers import parameters_of
 from aadl_dist.storage.checksums import exact_digest
 from aadl_dist.storage.shards import local_tensor, overwrite, real_view, shaped_like
 
-# Replicas this far from their mean, as a share of their weights' length, share no past.
+# Replicas count as unrelated if their distance from the mean exceeds this fraction of their norm.
 UNRELATED = 0.1
 EQUAL = 1e-6  # the mean of equal numbers can round to another
 
@@ -43,8 +42,7 @@ def check(layout: Layout, topology: Topology, model: nn.Module | None) -> None:
     ]
     items += [(f"buffer {name}", tensor, axes) for name, tensor, axes in buffers]
     mine = {name: (exact_digest(value), axes) for name, value, axes in items if axes}
-    payloads = topology.collectives.all_gather_bytes(json.dumps(mine).encode())
-    reports = dict(zip(topology.collectives.ranks, map(json.loads, payloads), strict=True))
+    reports = topology.collectives.all_gather_json(mine)
 
     kinds = ("parameter", "optimizer", "buffer")
     differences = (
@@ -57,7 +55,7 @@ def check(layout: Layout, topology: Topology, model: nn.Module | None) -> None:
     )
     if first := min(differences, default=None):
         kind, _, name, (one, other) = first
-        note = " BatchNorm's statistics do so until DDP's next forward." if kind == 2 else ""
+        note = " BatchNorm's statistics differ until DDP's next forward." if kind == 2 else ""
         raise RuntimeError(
             f"replicas differ: {name} is not the same on ranks {one} and {other}.{note} "
             "sync_replicas(optimizer) copies the first replica's values to the others."

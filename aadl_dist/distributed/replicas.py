@@ -27,8 +27,9 @@ from aadl_dist.storage.vectors import Vectors
 Warn = Callable[[str], None]
 
 UNRELATED_WARNING = (
-    "aadl_dist: local SGD's replicas began from unrelated weights, whose mean would be no model, "
-    "so all now start from the first rank's. Seed the ranks alike before building the model."
+    "aadl_dist: the replicas of local SGD began from unrelated weights, whose mean would not be a "
+    "useful model, so all now start from the first rank's weights. Set the same seed on every rank "
+    "before building the model."
 )
 
 
@@ -62,7 +63,7 @@ class Replicas:
     def is_local_sgd(self) -> bool:
         if self._options.local_sgd is not None:
             return self._options.local_sgd
-        return self._layout.trains_apart or self._found_apart
+        return self._layout.is_local_sgd or self._found_apart
 
     @property
     def bytes_exchanged(self) -> int:
@@ -76,12 +77,12 @@ class Replicas:
         return group is None or group.size() == 1
 
     @property
-    def are_apart(self) -> bool:
+    def use_local_sgd(self) -> bool:
         """Whether several replicas are trained by local SGD."""
         return self.is_local_sgd and not self.are_absent
 
     @property
-    def have_own_rates(self) -> bool:
+    def have_own_lrs(self) -> bool:
         """Whether the ranks may rightly have different learning rates."""
         return self.is_local_sgd or self.topology.has_stages
 
@@ -100,7 +101,7 @@ class Replicas:
             is_new = greeting.is_new or self.are_outdated or not self._began_equal
             self._greeting = greeting = greeting._replace(is_new=is_new, is_part=self._holds_part)
             topology = Topology(self._layout, self._options, greeting)
-            # Replicas may have parted since they began equal.
+            # Replicas may have drifted apart since they began equal.
             parted = self._began_equal and topology.same_shapes and not topology.sharded
             if self.is_local_sgd or parted:
                 topology.declare_all_replicas(self._options, greeting)
@@ -120,12 +121,12 @@ class Replicas:
         if topology.unequal_steps:
             self.forget_handshake()
             raise RuntimeError(
-                "aadl_dist: ranks resumed from different points (their steps differ): load the "
-                "optimizer's checkpoint on every rank"
+                "aadl_dist: the ranks have resumed from different steps. Load the same checkpoint "
+                "of the optimizer on every rank."
             )
         are_replicas = topology.all_are_replicas or topology.team is not None
         self._began_equal = are_replicas and not topology.collectives.alone
-        # With distributed=True, ranks that part are the replicas of local SGD.
+        # With distributed=True, ranks that drift apart are the replicas of local SGD.
         self._began_featureless |= topology.is_featureless and not self._options.distributed
         unequal_starts = topology.has_newcomers and topology.distinct_weights > 1
         topology.note_start()
@@ -173,7 +174,7 @@ class Replicas:
         return 0 if self.is_local_sgd else self.topology.drift_token(vectors)
 
     def identity(self) -> int:
-        """Return a checksum of the weights by which `merge` finds new replicas, or 0 if it cannot."""
+        """Return a checksum by which `merge` finds new replicas, or 0 if there can be none."""
         topology = self.topology
         may_merge = topology.distinct_weights > 1 and not topology.all_are_replicas
         may_merge &= not (self.is_local_sgd or self._holds_part)
@@ -191,7 +192,7 @@ class Replicas:
         return bool(merged)
 
     def share_gradients(self, vectors: Vectors) -> bool:
-        """Return whether all replicas have equal gradients, as under DDP. All ranks must call it."""
+        """Return whether all replicas have equal gradients. All ranks must call it."""
         token = self.topology.drift_token(vectors, of_gradients=True)
         return not have_drifted(self.topology.collectives.all_gather([token])[:, 0])
 

@@ -29,7 +29,7 @@ class Greeting(NamedTuple):
 
     steps: int
     momentum: float
-    is_idle: bool  # all its rates are 0
+    is_idle: bool  # all its learning rates are 0
     is_new: bool  # it has not trained one model with these ranks so far
     lost_count: bool  # its checkpoint could not be read in full
     is_part: bool = False  # it is known to hold other unknowns than the other ranks
@@ -55,13 +55,13 @@ class Topology:
         numbers["serial"] = next(_serials)
         gathered = self.collectives.all_gather(list(numbers.values()))
         table = dict(zip(numbers, gathered.T, strict=True))
-        self.collectives.identify(table["serial"][0])
+        self.collectives.serial = table["serial"][0]
         for name, value in shared.items():
             if differing := self._unlike_first(table[name]):
                 raise ValueError(
                     f"the option {name} differs between ranks: ranks {differing} disagree with "
                     f"rank {self.collectives.ranks[0]}, and this rank "
-                    f"({self.collectives.rank}) has {value}"
+                    f"({self.collectives.rank}) has {value}. Pass the same options on every rank."
                 )
         self.unequal_steps = bool(self._unlike_first(table["steps"]))
         self.has_newcomers = bool(table["is_new"].any())
@@ -101,7 +101,10 @@ class Topology:
         call it.
         """
         if not self.same_shapes:
-            raise ValueError("local_sgd needs the same parameter shapes on every rank")
+            raise ValueError(
+                "local_sgd needs the same parameter shapes on every rank, but they differ. Build "
+                "the same model on each rank, or pass the ranks of one model as process_group."
+            )
         self.plain_replicas = self.collectives.ranks
         self.lone_ranks: list[int] = []
         if not self.sharded:
@@ -258,10 +261,10 @@ def check_cooperation(layout: Layout, options: Options) -> None:
     sharded = any(len(sharding.ranks) > 1 for sharding in layout.distinct_shardings())
     if sharded and options.distributed is False:
         raise ValueError(
-            "distributed must be None or True on a sharded optimizer, got False: the shards of "
-            "one model need the same jump"
+            "distributed must be None or True on a sharded optimizer, got False. The shards of "
+            "one model must make the same jumps, so their ranks have to communicate."
         )
-    is_local = layout.trains_apart if options.local_sgd is None else options.local_sgd
+    is_local = layout.is_local_sgd if options.local_sgd is None else options.local_sgd
     if sharded and is_local:
         meshes = [
             p.device_mesh for p in parameters_of(layout.local_optimizer) if isinstance(p, DTensor)

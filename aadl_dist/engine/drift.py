@@ -13,7 +13,7 @@ DRIFT_WARNING = (
     "under no_sync or skipped on one rank, or weights that were changed on one rank. "
     "check_replicas(optimizer) names the first difference, and sync_replicas(optimizer) repairs it."
 )
-APART_WARNING = (
+UNSHARED_GRADIENTS_WARNING = (
     "aadl_dist: ranks that began with equal weights now have different weights and gradients. If "
     "they are replicas of one model, wrap it in DistributedDataParallel, or pass local_sgd=True. "
     "If each trains a model of its own, pass distributed=False."
@@ -26,7 +26,7 @@ ROUNDING_WARNING = (
 )
 
 
-def follow_relations(run: Run, vectors: Vectors, identities: Array, tokens: Array | None) -> bool:
+def handle_drift(run: Run, vectors: Vectors, identities: Array, tokens: Array | None) -> bool:
     """Handle ranks that have become replicas or have drifted apart. Return whether to restart.
 
     `identities` and `tokens` are the gathered values of `Replicas.identity` and
@@ -51,7 +51,7 @@ def follow_relations(run: Run, vectors: Vectors, identities: Array, tokens: Arra
     elif replicas.switch_local_sgd_on():
         average_replicas(vectors, run.layout, replicas.topology)
     else:
-        run.warn_once(DRIFT_WARNING if share_gradients else APART_WARNING)
+        run.warn_once(DRIFT_WARNING if share_gradients else UNSHARED_GRADIENTS_WARNING)
         return False
     run.has_drifted = False
     return True

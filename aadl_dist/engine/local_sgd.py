@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from aadl_dist.distributed.layouts.base import Layout
 from aadl_dist.distributed.topology import Topology, have_drifted
-from aadl_dist.optimizers import has_zero_rate
+from aadl_dist.optimizers import has_zero_lr
 from aadl_dist.storage.vectors import Vectors
 
 SHARED_GRADIENTS_WARNING = (
@@ -22,7 +22,7 @@ def average_replicas(
     If `warn` is given, it is called when the replicas have never been found to differ.
     """
     groups = (layout.groups[bucket.group] for bucket in vectors.buckets)
-    moving = [not has_zero_rate(group, read_device=True) for group in groups]
+    moving = [not has_zero_lr(group, read_device=True) for group in groups]
     checks = warn is not None and not topology.has_parted and any(moving)
     token = topology.drift_token(vectors) if checks else 0
     rows = topology.collectives.all_gather([vectors.weights_are_finite(), token, *moving])

@@ -16,9 +16,9 @@ from aadl_dist.report import size_as_text
 from aadl_dist.storage.shards import Shard, local_tensor
 from aadl_dist.storage.vectors import Vectors
 
-# A parameter's past, as one digit: never trained, trained, frozen since, or thawed again. The last
-# keeps its history for good, since a layer that is frozen on and off would restart it each time.
-# By that digit, and then by whether it requires a gradient now.
+# A parameter's past is one digit: 0 never trained, 1 trained, 2 frozen since, 3 unfrozen again. A 3
+# always keeps its history, since a layer that is frozen on and off would restart it each time.
+# This table gives the next digit, by the current one and then by `requires_grad`.
 NEXT_PAST = {"0": "01", "1": "21", "2": "23", "3": "33"}
 IS_COVERED = str.maketrans("0123", "0101")
 

@@ -37,8 +37,8 @@ def _advice(run: Run) -> str:
     tally, options = run.tally, run.options
     if not tally.steps:
         return (
-            "This optimizer has not stepped. If training has begun, a framework has replaced it: "
-            "accelerate the one that it made."
+            "This optimizer has not stepped. If training has begun, a framework has replaced it. "
+            "Accelerate the optimizer that the framework has made."
         )
     if (
         not tally.outcomes

@@ -35,8 +35,9 @@ NO_ROOM_WARNING = (
     "history_dtype=torch.bfloat16 may make it fit."
 )
 FOREIGN_HISTORY_WARNING = (
-    "aadl_dist: the history restarts, because the checkpoint's does not belong to the current "
-    "weights. The optimizer's own state was loaded."
+    "aadl_dist: the history restarts, because the one in the checkpoint does not belong to the "
+    "current weights. The optimizer's own state was loaded. To resume exactly, load the model and "
+    "the optimizer from the same checkpoint."
 )
 LATE_MODEL_WARNING = (
     "aadl_dist: the model was loaded after the optimizer, so this step's gradient was taken at the "
@@ -69,7 +70,7 @@ class Clock:
     """Counts the steps, and identifies the current history."""
 
     steps: int = 0
-    epoch: int = 0  # tells when the history began. Ranks whose epochs differ all restart
+    epoch: int = 0  # encodes when the history began. Ranks whose epochs differ all restart
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Counters:
     monitor: Findings = field(default_factory=Findings)
     schedule: Schedule = field(default_factory=Schedule)
     pasts: str = ""  # see `Memory`
-    dropped: list[str] = field(default_factory=list)  # methods that the ranks have given up
+    dropped: list[str] = field(default_factory=list)  # the names of disabled methods
 
 
 class Run:
@@ -122,7 +123,7 @@ class Run:
         slots, path, idle = self.slots, self.schedule.path, None
         if slots.switch and path == "smooth":
             idle = slots.preconditioner
-        # A short stride stores iterates before the path is known, and a smooth run needs them.
+        # A short interval stores iterates before the path is known, and a smooth run needs them.
         elif slots.switch and (path == "noisy" or self.stride >= SHORTEST_STRIDE):
             idle = slots.extrapolation
         return [m for m in slots.methods if m is not idle and m.name not in self.dropped]
@@ -403,7 +404,7 @@ class Run:
 
         It is 0 under local SGD, so that all replicas show the same model.
         """
-        if not self.slots.has_average or self.replicas.are_apart:
+        if not self.slots.has_average or self.replicas.use_local_sgd:
             return 0.0
         strides = (self.clock.steps - self.schedule.stored_at) / self.stride
         return self.average.weight(self.learning_rate_share(), min(strides, 1))
@@ -431,7 +432,7 @@ class Run:
     @torch.no_grad()
     def _vectors_to_show(self) -> Vectors | None:
         """Return the vectors that hold the average, or None if there is no valid average."""
-        # The next sync restarts the history, which is news only if no step has come since.
+        # If a step has followed the write, the next sync restarts the history. Otherwise, warn.
         was_replaced = self.monitor.findings(up_to_now=False).replaced
         is_bypassed = self.monitor.findings().replaced and not was_replaced
         if is_bypassed or self.phase is Phase.CAPTURED or self.monitor.is_trained_without_us():

@@ -11,18 +11,18 @@ from numpy.typing import ArrayLike
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.engine.drift import follow_relations
+from aadl_dist.engine.drift import handle_drift
 from aadl_dist.engine.local_sgd import average_replicas
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.engine.trial import Trial
 from aadl_dist.objective import minimised_loss
-from aadl_dist.optimizers import has_zero_rate, is_dummy_step, named_momenta, parameters_of
+from aadl_dist.optimizers import has_zero_lr, is_dummy_step, named_momenta, parameters_of
 from aadl_dist.storage.shards import Shard
 from aadl_dist.storage.vectors import Bucket, Vectors
 from aadl_dist.workarounds import is_profiling
 
 Closure = Callable[[], Any] | None
-STEPS_PER_DRIFT_CHECK = 10  # for a type that syncs at every step
+STEPS_PER_DRIFT_CHECK = 10  # for a method that syncs at every step
 # The columns that the engine adds to a sync.
 EPOCH, RESET, REPLACED, DRIVEN, DRIFT_TOKEN, IDENTITY, MOMENTUM, HAS_TRIAL, HAS_LOSS = range(
     STATUS := 9
@@ -34,13 +34,16 @@ def begin_step(run: Run, closure: Closure) -> "Step | None":
 
     A step does not count while a CUDA graph is captured, nor usually if all learning rates are 0.
     """
-    is_idle = all(map(has_zero_rate, run.layout.groups))
+    is_idle = all(map(has_zero_lr, run.layout.groups))
     if is_idle and (run.is_in_block or run.replicas.are_absent):
         return None
     if is_idle and closure is None and is_dummy_step(run.layout.global_optimizer):
         return None
     if run.is_in_block:
-        raise RuntimeError(f"optimizer.step() was called inside {run.phase.value}")
+        raise RuntimeError(
+            f"optimizer.step() was called inside {run.phase.value}, where the model may not hold "
+            "the weights that are being trained. Move the call outside it."
+        )
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         run.note_capture()
         return None
@@ -51,7 +54,7 @@ def begin_step(run: Run, closure: Closure) -> "Step | None":
     if (run.phase is not Phase.RUNNING or run.replicas.are_outdated) and not run.start(is_idle):
         return None
     # Where ranks have learning rates of their own, the others may be counting this step.
-    if is_idle and run.clock.steps and not run.replicas.have_own_rates:
+    if is_idle and run.clock.steps and not run.replicas.have_own_lrs:
         return None
     step = Step(run, closure)
     step.before_closure()
@@ -129,7 +132,7 @@ class Step:
         run, schedule, vectors = self._run, self.schedule, self.vectors
         schedule.stored, schedule.stored_at = schedule.stored + 1, self.number
         schedule.attempts += self._is_due
-        is_local = run.replicas.are_apart
+        is_local = run.replicas.use_local_sgd
         if self.is_sync and is_local:
             with self.phase("local SGD"):
                 warn = self.warn_once if run.options.local_sgd else None
@@ -145,7 +148,7 @@ class Step:
             self.publish()
             run.restart()
             run.awaits_reset = False
-        # The replicas of local SGD have one average: of the points at which they met.
+        # The replicas of local SGD have one average, which is over their means at the syncs.
         if run.slots.has_average and not self._has_given_up and (self.is_sync or not is_local):
             with self.phase("average"):
                 run.note_learning_rate()
@@ -239,11 +242,11 @@ class Step:
         self._all_have_a_trial = bool(rows[:, HAS_TRIAL].all() and rows[:, HAS_LOSS].any())
         if self.is_sync:
             self.schedule.momentum = float(rows[:, MOMENTUM].max())
-        # A higher momentum may have lengthened the stride.
+        # A higher momentum may have lengthened the sampling interval.
         restarts = rows[:, REPLACED].any() or run.stride != self.stride
         if not ranks.alone:
             tokens = rows[:, DRIFT_TOKEN] if checks_drift else None
-            restarts |= follow_relations(run, vectors, rows[:, IDENTITY], tokens)
+            restarts |= handle_drift(run, vectors, rows[:, IDENTITY], tokens)
             restarts |= np.ptp(rows[:, EPOCH]) > 0
             run.tally.syncs += self.is_sync
         if not restarts:
@@ -283,14 +286,14 @@ class Step:
         return self._is_void
 
     def held_still(self, by_gradient: bool = True) -> Callable[[Shard], bool]:
-        zero_rate = cache(lambda index: has_zero_rate(self.groups[index], read_device=True))
+        zero_lr = cache(lambda index: has_zero_lr(self.groups[index], read_device=True))
         # An optimizer that clears or never uses gradients says nothing by their absence.
         parameters = parameters_of(self._run.layout.global_optimizer)
         by_gradient &= any(p.grad is not None for p in parameters)
-        return lambda shard: zero_rate(shard.group) or (by_gradient and not shard.has_gradient)
+        return lambda shard: zero_lr(shard.group) or (by_gradient and not shard.has_gradient)
 
     def restart_average(self) -> None:
-        if (self.is_sync and self._has_synced) or not self._run.replicas.are_apart:
+        if (self.is_sync and self._has_synced) or not self._run.replicas.use_local_sgd:
             self._run.average.restart()
 
     def give_up(self) -> None:

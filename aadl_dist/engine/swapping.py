@@ -18,7 +18,7 @@ _raw_buffers: weakref.WeakKeyDictionary[nn.Module, Named] = weakref.WeakKeyDicti
 
 
 class Raw(NamedTuple):
-    """The weights and buffers that training left in the model. Weights are keyed by parameter id."""
+    """The weights, by parameter id, and the buffers that training left in the model."""
 
     weights: dict[int, Tensor]
     buffers: Named

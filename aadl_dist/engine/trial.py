@@ -98,7 +98,10 @@ class Trial:
             ranks = [
                 rank for rank, flag in zip(self._collectives.ranks, failed, strict=True) if flag
             ]
-            raise RuntimeError(f"the loss trial raised on ranks {ranks}; the jump was not made")
+            raise RuntimeError(
+                f"aadl_dist: the safeguard raised an exception on ranks {ranks}, so the jump was "
+                "not made. See the traceback of those ranks for the cause."
+            )
         if not has_loss.any():
             return None
         # fsum is exact, so every host reaches the same verdict.

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from aadl_dist import accelerate, averaged_weights, reset_history, stats
+from aadl_dist.attach import attachment_of, unwrap
 from aadl_dist.integrations._weights import WeightsAside
 
 
@@ -40,7 +41,7 @@ class Training:
 
     def start(self, optimizers: Sequence[Optimizer], model: nn.Module, resumed: bool) -> None:
         """Accelerate a run's optimizers. `resumed` says that they have loaded a checkpoint."""
-        plain = [optimizer for optimizer in optimizers if not is_accelerated(optimizer)]
+        plain = [o for o in optimizers if attachment_of(unwrap(o)[0]) is None]
         # Accelerate wraps an optimizer anew for each run, but the parameter groups stay.
         earlier = [optimizer.param_groups for optimizer in self.optimizers]
         reused = [o for o in optimizers if any(o.param_groups is groups for groups in earlier)]
@@ -106,14 +107,6 @@ class Training:
             for optimizer in reversed(self.optimizers):
                 blocks.enter_context(averaged_weights(optimizer))
             yield
-
-
-def is_accelerated(optimizer: Optimizer) -> bool:
-    try:
-        stats(optimizer)
-    except ValueError:
-        return False
-    return True
 
 
 class _Detour(functools.partial):

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from aadl_dist.attach import attachment_of, unwrap
 from aadl_dist.optimizers import parameters_of
+from aadl_dist.storage.shards import local_tensor
 
 
 class WeightsAside:
@@ -57,7 +57,7 @@ class WeightsAside:
         tensors.update((n, b) for n, b in self._model.named_buffers() if "running_" in n)
         # Through `.data`, or the optimizer would take our writes for training without it.
         return {
-            key: data.to_local() if isinstance(data := tensor.data, DTensor) else data
+            key: local_tensor(tensor.data)
             for key, tensor in tensors.items()
             if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
         }

@@ -27,10 +27,10 @@ GRADIENTS, ENTRIES = 5, 256  # that are sampled of each matrix
 # Before the first iterate is stored, so that a noisy run never allocates Anderson's history.
 FIRST_TEST = 9
 SYNCS_PER_TEST = 5
-# The path changes once the unexplained share passes the first upwards, or the second downwards.
+# The path can turn noisy above the first unexplained fraction, and smooth below the second.
 NOISY, SMOOTH = 0.1, 0.01
-# Kinks and overshooting make a deterministic gradient hard to predict too, and jumps still pay
-# there. So below this share, Anderson's method first has to go so many strides without a jump.
+# Kinks and overshooting make a deterministic gradient hard to predict too, and jumps still help
+# there. So below CERTAIN, the path is noisy only after PATIENCE sampling intervals without a jump.
 CERTAIN, PATIENCE = 0.7, 3
 STRIDES_TO_FIRST_JUMP = 4
 
@@ -86,7 +86,7 @@ class NoiseTest(Switch):
         total = np.zeros((GRADIENTS, GRADIENTS))
         for (matrix, _), ring in zip(rings, _on_host([ring for _, ring in rings]), strict=True):
             gram = ring[order] @ ring[order].T
-            # Each matrix has an equal say, unless it has missed a gradient.
+            # Each matrix has the same weight, unless it has missed a gradient.
             if np.isfinite(gram).all() and gram.diagonal().all():
                 total += ranks.share(matrix.shard.sharding) * gram / gram.trace()
         rows = ranks.all_gather([*total.ravel(), step.schedule.moved_at])
@@ -96,7 +96,7 @@ class NoiseTest(Switch):
         share, lengths = unexplained_share(gram), np.sqrt(gram.diagonal())
         if path == "noisy":
             return "noisy" if share > SMOOTH else "smooth"
-        # An overshoot turns the gradient round.
+        # An overshoot reverses the gradient.
         overshoot = max(-float((gram / np.outer(lengths, lengths)).min()), 0.0)
         strides = (step.number - (moved_at or STRIDES_TO_FIRST_JUMP * step.stride)) / step.stride
         jumps_fail = strides >= PATIENCE or not (moved_at or overshoot)

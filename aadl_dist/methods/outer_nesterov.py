@@ -17,12 +17,12 @@ from aadl_dist.methods.interface import Context, Method
 from aadl_dist.options import Options
 from aadl_dist.storage.vectors import Bucket, Vector
 
-# The rate and the momentum. A mean over replicas is a short and quiet step, which can bear far
-# more momentum than one optimizer's own, whose rate is already tuned.
+# The outer learning rate and momentum. A mean over replicas is a short step with little noise. It
+# tolerates far more momentum than the step of one optimizer, whose learning rate is already tuned.
 UNDER_LOCAL_SGD = (0.7, 0.9)
 OTHERWISE = (0.6, 0.5)
 # Full momentum overshoots in a run's first syncs. So under local SGD it starts from averaging
-# alone, and is 0.5 after this many syncs over the number of other ranks: a mean of more is quieter.
+# alone, and reaches 0.5 after WARM_UP / (replicas - 1) syncs, since more replicas mean less noise.
 WARM_UP = 20
 
 
@@ -51,8 +51,8 @@ class OuterNesterov(Method):
         if not step.is_sync:
             return
         ranks, buckets = step.sync_ranks, step.vectors.filled
-        rate, momentum = self._settings(ranks)
-        if (rows := step.sync(_summary(buckets, ranks, rate, momentum))) is None:
+        lr, momentum = self._settings(ranks)
+        if (rows := step.sync(_summary(buckets, ranks, lr, momentum))) is None:
             return
         change, length = (math.sqrt(math.fsum(column)) for column in rows.T)
         if not math.isfinite(change + length):
@@ -64,7 +64,7 @@ class OuterNesterov(Method):
             # The replicas of local SGD must come out equal, whatever their gradients and past.
             are_alike = not ranks.train_apart or ranks.replicas_agree(rows)
             failure = step.try_move(
-                lambda: _move(step, ranks, rate, momentum, are_alike), lambda: self._undo(buckets)
+                lambda: _move(step, ranks, lr, momentum, are_alike), lambda: self._undo(buckets)
             )
             for bucket in buckets:
                 bucket.store_weights("anchor")
@@ -73,13 +73,13 @@ class OuterNesterov(Method):
 
     def _settings(self, ranks: Exchange) -> tuple[float, float]:
         """Return the outer learning rate and momentum for this sync."""
-        rate, momentum = UNDER_LOCAL_SGD if ranks.train_apart else OTHERWISE
-        given_rate, given = self.options.outer_lr, self.options.outer_momentum
-        if ranks.train_apart and given_rate is None and given is None:
+        lr, momentum = UNDER_LOCAL_SGD if ranks.train_apart else OTHERWISE
+        given_lr, given = self.options.outer_lr, self.options.outer_momentum
+        if ranks.train_apart and given_lr is None and given is None:
             evidence = self.state.syncs * (ranks.replicas - 1)
             share = min(evidence / (evidence + WARM_UP) / momentum, 1)
-            return 1 + share * (rate - 1), share * momentum
-        return given_rate or rate, momentum if given is None else given
+            return 1 + share * (lr - 1), share * momentum
+        return given_lr or lr, momentum if given is None else given
 
     def _start(self, buckets: Sequence[Bucket], number: int) -> None:
         for bucket in buckets:
@@ -94,7 +94,7 @@ class OuterNesterov(Method):
             bucket["momentum"].zero_()
 
 
-def _summary(buckets: Sequence[Bucket], ranks: Exchange, rate: float, momentum: float) -> Array:
+def _summary(buckets: Sequence[Bucket], ranks: Exchange, lr: float, momentum: float) -> Array:
     """Return this rank's terms of the squared norms of the change, and of the resulting jump."""
     total = np.zeros(2)
     for bucket in buckets:
@@ -103,14 +103,14 @@ def _summary(buckets: Sequence[Bucket], ranks: Exchange, rate: float, momentum: 
             change, velocity = _outer_gradient(bucket, span, weights, momentum)
             lengths += [
                 change.norm(),
-                (change - rate * change.add(velocity, alpha=momentum)).norm(),
+                (change - lr * change.add(velocity, alpha=momentum)).norm(),
             ]
         squares = np.square(torch.stack(lengths).tolist()).reshape(-1, 2)
         total += ranks.share(bucket.sharding) * squares.sum(0)
     return total
 
 
-def _move(step: Context, ranks: Exchange, rate: float, momentum: float, are_alike: bool) -> None:
+def _move(step: Context, ranks: Exchange, lr: float, momentum: float, are_alike: bool) -> None:
     """Take the outer step, and leave the weights from before it in the anchor for `_undo`."""
     is_held = step.held_still(by_gradient=not ranks.train_apart)
     for bucket in step.vectors.filled:
@@ -122,7 +122,7 @@ def _move(step: Context, ranks: Exchange, rate: float, momentum: float, are_alik
                 stored.copy_(ranks.mean(stored))
             iterate = chunk.read(weights).to(bucket.device)
             change, velocity = _outer_gradient(bucket, chunk.span, iterate, momentum)
-            target = anchor.add(change.add_(velocity, alpha=momentum), alpha=-rate)
+            target = anchor.add(change.add_(velocity, alpha=momentum), alpha=-lr)
             parts = zip(chunk.pieces, *map(chunk.split, (target, velocity, iterate)), strict=True)
             for piece, new, speed, old in parts:
                 if held[piece.member]:

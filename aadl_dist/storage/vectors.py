@@ -64,7 +64,7 @@ class Bucket:
         self._sizes = [shard.shape.numel() for shard in shards]
         self.size = sum(self._sizes)
         self.longest_chunk = min(self.size, limit)
-        self._dtypes = _dtypes(self.dtype, options)
+        self._dtypes = {"exact": self.dtype, "wide": wide, "compact": options.history_dtype or wide}
         self._tensors: dict[str, Tensor] = {}
         self._views: dict[tuple[str, int | None], list[Tensor]] = {}
 
@@ -221,8 +221,3 @@ class Vectors:
                 for name, view in slots[id(shard.parameter)].items():
                     is_position = name in self._vectors and self._vectors[name].is_position
                     yield view, weight if is_position else view.new_zeros(())
-
-
-def _dtypes(weights: torch.dtype, options: Options) -> dict[str, torch.dtype]:
-    wide = torch.promote_types(weights, torch.float32)
-    return {"exact": weights, "wide": wide, "compact": options.history_dtype or wide}

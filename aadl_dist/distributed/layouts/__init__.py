@@ -30,7 +30,8 @@ def layout_of(optimizer: Optimizer, model: nn.Module | None) -> Layout:
     if isinstance(inner, torch.optim.LBFGS):
         raise TypeError(
             "LBFGS cannot be accelerated: it already extrapolates from a history of its own, "
-            "which a jump would outdate. Use it as it is."
+            "which a jump would invalidate. Use it as it is, or accelerate another optimizer with "
+            "acceleration_type='quasi_newton'."
         )
     names = [cls.__name__ for cls in type(optimizer).__mro__]
     layout = next((LAYOUTS[name] for name in names if name in LAYOUTS), Layout)(optimizer, model)

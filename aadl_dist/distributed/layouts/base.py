@@ -55,7 +55,7 @@ PLAIN = Sharding()
 class Layout:
     """Knows this rank's tensors, how they are shared, and how to publish a change to them."""
 
-    trains_apart = False
+    is_local_sgd = False
     can_be_copied = True
     loads_past_hooks = False
     publishes_together = False  # whether `publish` is a collective

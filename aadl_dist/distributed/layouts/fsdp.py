@@ -27,7 +27,7 @@ class FsdpModules:
         self._sought: set[int] = set()
 
     def flattened(self, tensors: list[Tensor]) -> dict[int, FullyShardedDataParallel]:
-        """Return the FSDP1 module of each parameter by its id, with or without `use_orig_params`."""
+        """Return the FSDP1 module of each flattened parameter, by the parameter's id."""
         modules = self._find(list(filter(is_flattened, tensors)))
         return {id(p): module for module in modules for p in _own_parameters(module)}
 

@@ -8,7 +8,7 @@ from aadl_dist.distributed.layouts.base import Layout
 class PostLocalLayout(Layout):
     """The layout of PostLocalSGDOptimizer, which wraps a plain optimizer and averages replicas."""
 
-    trains_apart = True
+    is_local_sgd = True
     can_be_copied = False
 
     @property

@@ -32,17 +32,17 @@ class Notes(NamedTuple):
     """Running statistics on the device, each with one number per matrix. All start at 0."""
 
     checksum: Tensor  # of the weights as the last step left them
-    pause: Tensor  # steps that are left of it
+    pause: Tensor  # the steps that are left of a pause; see PAUSE
     usual_gradient: Tensor  # running means of norms
     usual_step: Tensor
     usual_whitened: Tensor
-    outlier: Tensor  # the recent peak of a whitened step's length, over what its own foretold
+    outlier: Tensor  # the recent peak of a whitened step's norm, relative to the expected one
     cosine: Tensor  # of successive steps
     surges: Tensor  # steps since the last refresh at which most gradients surged
 
 
 class Plan(NamedTuple):
-    """The sizes and containers of one matrix's state. Plans with equal `forms` can share a batch."""
+    """The sizes and containers of one matrix's state. Equal `forms` can share a batch."""
 
     matrix: Matrix
     forms: tuple[factor.Form, factor.Form, int]  # of both sides, and the sampled entries
@@ -73,8 +73,8 @@ class Batch:
         self._zero, count = torch.zeros((), dtype=wide, device=shard.device), len(plans) * stack
         *forms, entries = plans[0].forms
         self.rows, self.columns = (Factor(count, form, self._zero) for form in forms)  # type: ignore[arg-type]
-        # They wait for the refresh as steps, and not as sums, because a checkpoint can reshard a
-        # step. A covariance needs few digits.
+        # The changes are kept as they are until the refresh, and not as covariances, because a
+        # checkpoint can reshard them. bfloat16 is precise enough to estimate a covariance.
         self._changes = torch.zeros(
             (CHANGES, count, *sides),
             dtype=options.history_dtype or torch.bfloat16,

@@ -16,10 +16,10 @@ BLOCK, SMALL_MATRIX, SMALL_MATRIX_BLOCK = 128, 100_000, 288
 # block, and the longest side that is whitened at all. A vocabulary is usually longer.
 THINNEST, LONGEST_SIDE, FEWEST_SAMPLES = 4, 16, 8
 DECAY = 0.85  # of the covariance, with each step that it learns from
-# No direction counts as quieter than this share of the mean variance. The floor rises by the second
-# number times the ratio of a block's size to its samples.
+# Variances are raised by FLOOR times their mean, which regularizes the inverse. The floor grows by
+# SHRINKAGE times the ratio of a block's size to its samples.
 FLOOR, SHRINKAGE = 0.01, 0.2
-# They bring the root of any eigenvalue over this share of the bound to within 1%.
+# This many iterations find every root above SMALLEST_ROOT times the bound to within 1%.
 ITERATIONS, SMALLEST_ROOT = 7, 0.007
 TINY = 1e-30
 
@@ -88,7 +88,7 @@ class Factor:
             floor = FLOOR + SHRINKAGE * self.form.scarcity / steps
             relative = self.covariance * (variances[0].numel() / steps) + floor * identity
             root = inverse_root(relative.flatten(0, 1)).view_as(relative)
-            # It is not finite before the first lesson, or if a checkpoint has rounded the sums.
+            # It is not finite before the first update, or if a checkpoint has rounded the sums.
             self.root = torch.where(
                 lengths(root.flatten(1, 2))[..., None].isfinite(), root, identity
             )

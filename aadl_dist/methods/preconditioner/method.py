@@ -36,7 +36,7 @@ from aadl_dist.storage.containers import Containers
 from aadl_dist.storage.matrices import COLUMNS, ROWS, by_parameter, in_batches, matrices_of
 from aadl_dist.storage.vectors import Vectors, Workspace
 
-# The steps of the first refreshes, whose lessons change the factors most, and the later period.
+# The steps of the first refreshes, which change the factors most, and the later period.
 FIRST_REFRESHES, REFRESH_PERIOD = (2, 8), 20
 # The columns of what a rank tells the others at a refresh, after the relaxation's evidence.
 SURGES, SQUARED_LENGTH, BATCHES = range(EVIDENCE, EVIDENCE + 3)
