@@ -94,8 +94,9 @@ def _load_history(run: Run, ledger: Ledger, history: SavedHistory, entries: list
         for key, slot in () if lacks_shown else slots.items():
             slot.copy_(_part(saved[key], SHOWN, shaped_like(parameters[key], slot), "a parameter"))
     run.memory.adopt(vectors, history.trainable)
-    for method in run.acting:
-        method.resume(vectors)
+    with vectors.without_autocast():
+        for method in run.acting:
+            method.resume(vectors)
     ledger.note_stepped(optimizer, set(saved))
     run.resume(Resumption(checksums, raw, lacks_shown, run.layout))
 

@@ -198,8 +198,9 @@ class Memory:
             for name, container in containers.items():
                 container.unpack(local_tensor(sources[key][name].pack()))
         self.adopt(new, self.covered)
-        for method in methods:
-            method.resume(new)
+        with new.without_autocast():
+            for method in methods:
+                method.resume(new)
         return True
 
 

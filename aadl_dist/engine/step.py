@@ -1,7 +1,7 @@
 """One call of `optimizer.step`: the order in which methods act, and the context that they see."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any
 
@@ -302,14 +302,12 @@ class Step:
         self.count("non_finite", "diverged")
 
     def phase(self, name: str) -> AbstractContextManager[object]:
-        casting = list(filter(torch.is_autocast_enabled, self.vectors.device_types))
-        return _range(name, casting) if casting or is_profiling() else nullcontext()
+        is_casting = any(map(torch.is_autocast_enabled, self.vectors.device_types))
+        return _range(name, self.vectors) if is_casting or is_profiling() else nullcontext()
 
 
 @contextmanager
-def _range(name: str, casting: list[str]) -> Iterator[None]:
-    """Open a profiler range in which autocast is off for the device types in `casting`."""
-    with torch.profiler.record_function(f"aadl_dist::{name}"), ExitStack() as blocks:
-        for device in casting:
-            blocks.enter_context(torch.autocast(device, enabled=False))
+def _range(name: str, vectors: Vectors) -> Iterator[None]:
+    """Open a profiler range in which autocast is off."""
+    with torch.profiler.record_function(f"aadl_dist::{name}"), vectors.without_autocast():
         yield

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -152,6 +153,14 @@ class Vectors:
             containers = (c for each in workspace.containers().values() for c in each.values())
             tensors += [*workspace.derived(), *(t for c in containers for t in c.contents)]
         return sum(tensor.nbytes for tensor in tensors)
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        """Switch autocast off for the length of the block, on all devices that are in use."""
+        with ExitStack() as blocks:
+            for device in filter(torch.is_autocast_enabled, self.device_types):
+                blocks.enter_context(torch.autocast(device, enabled=False))
+            yield
 
     def allocate(self, vectors: dict[str, Vector]) -> None:
         """Allocate those of the named vectors that do not exist yet."""

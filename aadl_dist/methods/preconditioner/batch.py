@@ -221,6 +221,12 @@ def _checksums(weights: Tensor) -> Tensor:
     return torch.add(high, low, alpha=251).add_(0.5)  # exact in float32, and never 0
 
 
+def can_be_saved(matrix: Matrix) -> bool:
+    """Return whether its `Notes` fit a checkpoint, which may allow only one number per weight."""
+    flat = matrix.shard.flat
+    return not (flat and flat.is_rigid) or matrix.size >= len(Notes._fields)
+
+
 def has_dense_gradient(shard: Shard) -> bool:
     """Return whether a shard has a gradient that is neither sparse nor a partial sum.
 

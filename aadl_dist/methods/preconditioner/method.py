@@ -21,6 +21,7 @@ from aadl_dist.methods.preconditioner.batch import (
     CONTAINER_NAMES,
     Batch,
     Plan,
+    can_be_saved,
     has_dense_gradient,
 )
 from aadl_dist.methods.preconditioner.eligibility import choice_of, obstacle
@@ -57,7 +58,7 @@ class Batches(Workspace):
     def __init__(self, vectors: Vectors, optimizer: Optimizer) -> None:
         obstacles = [(shard, obstacle(shard, optimizer)) for shard in vectors.shards]
         eligible = [shard for shard, found in obstacles if not found]
-        plans = [Plan.of(matrix) for shard in eligible for matrix in matrices_of(shard)]
+        plans = [Plan.of(m) for shard in eligible for m in matrices_of(shard) if can_be_saved(m)]
         self.obstacles = Counter(found for _, found in obstacles if found)
         weights = sum(len(shard.flat.pieces) if shard.flat else 1 for shard in eligible)
         self.obstacles += Counter(no_matrix=weights - len(plans))
