@@ -104,10 +104,8 @@ class Hooks:
         """
         state, groups = _with_dropped_keys(state_dict["state"], state_dict["param_groups"])
         keys = dict(zip(map(id, parameters_of(whole)), _keys(state_dict), strict=False))
-        entries = [
-            ours(state.get(keys.get(id(p))))
-            for p in parameters_of(self._run.layout.local_optimizer)
-        ]
+        local = parameters_of(self._run.layout.local_optimizer)
+        entries = [ours(state.get(keys[id(p)])) if id(p) in keys else {} for p in local]
         # Otherwise torch refuses the checkpoint, and `_finish_load` never comes to release it.
         if [len(g["params"]) for g in groups] == [len(g["params"]) for g in whole.param_groups]:
             self._taken = (groups[0].get(HEADER) if groups else None, entries)
