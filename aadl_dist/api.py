@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from aadl_dist import attach
 from aadl_dist.checkpoint import transfer
 from aadl_dist.engine.reporting import stats_of
+from aadl_dist.methods.preconditioner.eligibility import choice_of
 from aadl_dist.methods.presets import refuse_unused
 from aadl_dist.options import Options
 from aadl_dist.report import Stats
@@ -153,6 +154,8 @@ def accelerate(
     options = Options(**arguments)
     options.check_limits()
     refuse_unused(options)
+    for group in inner.param_groups:
+        choice_of(group)
     if attach.attachment_of(inner) is not None:
         raise ValueError(
             "this optimizer is already accelerated: call remove_acceleration(optimizer) first"

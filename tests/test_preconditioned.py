@@ -150,7 +150,7 @@ def test_a_group_may_vouch_for_an_unknown_optimizer():
     assert_same(run.train(12).weights, Run(optimizer=torch.optim.Adam, **KIND).train(12).weights)
     assert (run.stats.preconditioned, run.stats.not_preconditioned) == (2, {"no_matrix": 4})
     with pytest.raises(TypeError, match="'precondition' in a parameter group"):
-        Run(optimizer=lambda p: adam([{"params": p, "precondition": "no"}]), **KIND).train(1)
+        Run(optimizer=lambda p: adam([{"params": p, "precondition": "no"}]), **KIND)
 
 
 def test_sparse_gradients_keep_their_own_steps():

@@ -309,7 +309,7 @@ class Run:
         self._rewind()
         self.clock, self.schedule, self.tally = saved.clock, saved.schedule, saved.tally
         self.memory.pasts, self.dropped, self._lost_count = saved.pasts, saved.dropped, is_lost
-        self.has_drifted = False
+        self.has_drifted = self.awaits_reset = False
         self.replicas.load(saved.replicas)
         self.monitor = Monitor((), saved.monitor)
         self._start_again()

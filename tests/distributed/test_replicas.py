@@ -185,6 +185,14 @@ def test_local_sgd_leaves_replicas_equal_after_each_sync(name, sync_frequency):
         assert not torch.equal(other[13 - 1], first[13 - 1])
 
 
+def test_the_averaging_of_post_local_sgd_is_not_preconditioned():
+    def job(_):
+        options = {"acceleration_type": "preconditioned", "store_each_nth": 10}
+        return Run(optimizer=post_local, data=skewed_data(), **options).train(16).weights
+
+    assert_same(*run_on_ranks(2, job))
+
+
 def test_local_sgd_averages_before_it_records():
     """With one plain step between syncs, the mean of the replicas is full-batch descent."""
 

@@ -16,5 +16,10 @@ class PostLocalLayout(Layout):
         return self.optimizer.optim
 
     @property
+    def stepper(self) -> Any:
+        """The inner optimizer, so that the averaging is not taken for a part of its step."""
+        return self.optimizer.optim
+
+    @property
     def group(self) -> Any:
         return self.optimizer.averager.process_group
