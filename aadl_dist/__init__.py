@@ -13,15 +13,18 @@ from aadl_dist.api import (
     stats,
     sync_replicas,
 )
+from aadl_dist.fixed_point import FixedPointResult, fixed_point
 from aadl_dist.report import Stats
 
 __version__ = "0.2.0"
 __all__ = [
+    "FixedPointResult",
     "Stats",
     "accelerate",
     "averaged_weights",
     "check_replicas",
     "distributed_accelerate",
+    "fixed_point",
     "remove_acceleration",
     "reset_history",
     "stats",

@@ -14,6 +14,7 @@ from benchmarks import (
     averaging,
     certified,
     cost,
+    fixed_point,
     harm,
     local_sgd,
     noisy,
@@ -31,6 +32,7 @@ SUITES = (
     "quasi_newton",
     "certified",
     "smooth",
+    "fixed_point",
     "harm",
     "averaging",
     "local",
@@ -115,6 +117,7 @@ def main() -> None:
         print(f"Leaving out what needs {name}: {roots.pop(name)} is not a folder (see --{name}).")
     suites = {
         "smooth": lambda: smooth.run(args.output, seeds, args.workers),
+        "fixed_point": fixed_point.run,
         "quasi_newton": lambda: quasi_newton.run(args.output, seeds, args.workers),
         "harm": lambda: harm.run(seeds, args.workers, args.tasks),
         "noisy": lambda: noisy.run(args.output, seeds, args.workers, roots, args.tasks),

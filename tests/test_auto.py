@@ -1,4 +1,4 @@
-""" "auto" against a dense twin, and each of its safeguards on made-up strides."""
+""" "auto" against a dense twin, and each of its safeguards on made-up residuals."""
 
 import numpy as np
 import pytest
@@ -9,8 +9,8 @@ from test_textbook import descend
 from aadl_dist import accelerate, stats
 from aadl_dist.methods.anderson import guard, turning
 from aadl_dist.methods.anderson.guard import Guard, Jump
-from aadl_dist.methods.anderson.ring import Landing, Slopes
-from aadl_dist.methods.anderson.window import Window
+from aadl_dist.methods.anderson.ring import EndOfJump
+from aadl_dist.methods.anderson.window import Slopes, Window, is_uphill
 
 norm = np.linalg.norm
 
@@ -122,14 +122,15 @@ def test_the_gate_ignores_neighbours():
 )
 def test_the_radius_follows_the_stride_after_a_jump(after, overshot, length, radius):
     state = Guard(radius=4, jump=Jump(length, residual=1, number=7))
-    state.judge_last_jump(window_of([[1, 0], after], [[length, 0]]), Slopes(move=overshot), None, 8)
+    slopes = Slopes(0, np.array([0, 0, overshot]), np.zeros(3))
+    state.judge_last_jump(window_of([[1, 0], after], [[length, 0]]), slopes, None, 8)
     assert (state.radius, state.jump) == (radius, None)
 
 
 def test_uphill_needs_the_loss_and_its_penalty_to_agree():
-    assert guard.is_uphill(1, -0.5)
-    assert not guard.is_uphill(1, -2)
-    assert not guard.is_uphill(-1, 2)
+    assert is_uphill(1, -0.5)
+    assert not is_uphill(1, -2)
+    assert not is_uphill(-1, 2)
 
 
 def test_curl_tells_circles_from_descent():
@@ -142,7 +143,7 @@ def test_curl_tells_circles_from_descent():
 
 def test_a_jump_on_a_circle_is_short_and_leads_inwards():
     residuals = np.array(circle(0.05))
-    window, aligned = window_of(residuals), Slopes(squared_gradient=1, residual=-1)
+    window, aligned = window_of(residuals), Slopes(1, -np.ones(7), np.zeros(7))
     length = turning.longest_jump(window, aligned, Guard())
     assert length == pytest.approx(4, rel=0.01)
     position = 20 * np.array([np.sin(0.175), -np.cos(0.175)])
@@ -164,7 +165,7 @@ def test_an_erased_jump_is_told_from_a_kept_one():
 
 
 @pytest.mark.parametrize(
-    ("changes", "loss", "condemned"),
+    ("changes", "loss", "is_rejected"),
     [
         ({}, 1.5, False),
         ({}, 2.5, True),
@@ -174,9 +175,12 @@ def test_an_erased_jump_is_told_from_a_kept_one():
         ({"slope": 1.1}, None, True),
         ({"slope": 1.1, "penalty": -1}, None, False),
         ({"squared_gradient": 1e6, "slope": -1}, None, True),
+        ({"slope": -1.4}, None, False),
+        ({"slope": -1.6}, None, True),
+        ({"slope": -1.6, "penalty": 1}, None, False),
         ({"squared_gradient": np.nan}, None, True),
     ],
 )
-def test_only_clear_evidence_condemns_a_jump(changes, loss, condemned):
-    landing = Landing(squared_gradient=2, squared_jump=1)._replace(**changes)
-    assert Guard(gradient=1, loss=1).condemns(landing, loss) == condemned
+def test_only_clear_evidence_rejects_a_jump(changes, loss, is_rejected):
+    end = EndOfJump(squared_gradient=2, squared_jump=1)._replace(**changes)
+    assert Guard(gradient=1, loss=1).rejects(end, loss) == is_rejected

@@ -1,5 +1,6 @@
 """Runs that converge without jumps converge with them."""
 
+import math
 import warnings
 from functools import partial
 from itertools import count
@@ -8,7 +9,8 @@ import geoopt
 import pytest
 import torch
 from problems import Run, assert_near, assert_same, network
-from torch.optim import SGD, Adam
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
 
 from aadl_dist import accelerate, stats
 from benchmarks import harm_tasks as tasks
@@ -83,7 +85,7 @@ def test_points_on_a_manifold_follow_the_optimizer_alone():
 
 @pytest.mark.parametrize("kind", ["auto", "anderson"])
 @pytest.mark.parametrize("sign", ["gradient", "loss"])
-def test_a_condemned_jump_costs_one_step_and_leaves_no_other_trace(kind, sign):
+def test_a_rejected_jump_costs_one_step_and_leaves_no_other_trace(kind, sign):
     def make(parameters):
         return Adam(parameters, 1e-3)
 
@@ -176,3 +178,112 @@ def test_an_optimizer_that_overwrites_its_gradients_jumps_alike():
     overwriting = run(True)
     assert_near(overwriting.weights, run(False).weights)
     assert overwriting.stats.jumps
+
+
+def losses_of(optimizer, loss, steps, after_step=lambda: None):
+    """Return the loss after each step, of a loop that has no closure."""
+    values = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        values.append(value := loss())
+        value.backward()
+        optimizer.step()
+        after_step()
+    return torch.stack([*values[1:], loss()]).detach()
+
+
+def teacher_and_student(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(120, 7, dtype=torch.float64) * torch.logspace(0, -1, 7)
+    y = (x @ torch.randn(7, 3, dtype=torch.float64)).tanh()
+    net = nn.Sequential(nn.Linear(7, 11), nn.Tanh(), nn.Linear(11, 3)).double()
+    return net.parameters(), lambda: (net(x) - y).square().mean()
+
+
+@pytest.mark.parametrize(("kind", "period"), [("anderson", 20), ("anderson_normal_equation", 35)])
+def test_short_warm_restarts_are_not_harmed(kind, period):
+    def final_loss(wrap):
+        parameters, loss = teacher_and_student(0)
+        optimizer = wrap(Adam(parameters, 0.01))
+        schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, period)
+        return losses_of(optimizer, loss, 400, schedule.step)[-1]
+
+    assert final_loss(partial(accelerate, acceleration_type=kind)) < 1.1 * final_loss(lambda o: o)
+
+
+def test_a_stale_history_does_not_lead_back_uphill():
+    samples = torch.randn(300, 30, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    samples = (samples + 0.5) * torch.logspace(0.5, -1, 30)
+
+    def losses(**options):
+        weights = torch.zeros(30, dtype=torch.float64, requires_grad=True)
+        optimizer = SGD([weights], 0.3, weight_decay=1e-3)
+        if options:
+            accelerate(optimizer, "anderson", history_depth=10, store_each_nth=5, **options)
+
+        def loss():
+            return nn.functional.softplus(-samples @ weights).mean()
+
+        return losses_of(optimizer, loss, 200)
+
+    plain, guarded = losses(), losses(safeguard=None)
+    assert (guarded <= 1.01 * plain).all() and guarded[100] < plain[-1]
+
+
+def test_classical_anderson_still_solves_a_game_on_which_the_plain_steps_diverge():
+    players = torch.tensor([1.0, 2.0, -1.0, 0.5], dtype=torch.float64, requires_grad=True)
+    optimizer = accelerate(SGD([players], 0.05), "anderson")
+    for _ in range(300):
+        first, second = players.detach().chunk(2)
+        players.grad = torch.cat([second, -first]) * torch.tensor([1, 0.6, 1, 0.6])
+        optimizer.step()
+    assert players.norm() < 1e-4
+
+
+def shifted_gamma():
+    """Beyond the least sample the loss is NaN, but the gradient is finite."""
+    x = 5 + torch.distributions.Gamma(3.0, 1.5).sample((50,))
+    w = nn.Parameter(torch.tensor([1.0, -0.5]))
+    return Adam([w], 0.02), lambda: (
+        w[1].exp() * (x - w[0]) - 3 * w[1] - 2 * (x - w[0]).log()
+    ).mean()
+
+
+def log_barrier():
+    normals, offsets, cost = torch.randn(30, 4), 6 + torch.rand(30), torch.randn(4)
+    w = nn.Parameter(torch.zeros(4))
+    return Adam([w], 0.01), lambda: cost @ w - 3 * (offsets - normals @ w).log().mean()
+
+
+@pytest.mark.parametrize(
+    ("problem", "seed"),
+    [(shifted_gamma, 2), (shifted_gamma, 3), (log_barrier, 2), (log_barrier, 4)],
+)
+def test_a_jump_across_a_barrier_is_taken_back_without_a_closure(problem, seed):
+    torch.manual_seed(seed)
+    plain = losses_of(*problem(), 300)
+    torch.manual_seed(seed)
+    optimizer, loss = problem()
+    ours = losses_of(accelerate(optimizer), loss, 300)
+    assert ours.isnan().any() and stats(optimizer).skipped["taken_back"]
+    assert math.isfinite(ours[-1]) and ours[-1] < plain[-1] + 0.01
+
+
+@pytest.mark.parametrize(("decay", "jumps"), [(0.1, False), (0.01, True)])
+def test_it_jumps_under_a_slow_decoupled_decay_but_not_under_a_fast_one(decay, jumps):
+    def run(wrap):
+        parameters, loss = teacher_and_student(0)
+        optimizer = wrap(AdamW(parameters, 0.01, weight_decay=decay))
+        return losses_of(optimizer, loss, 300)[-1], optimizer
+
+    (plain, _), (ours, optimizer) = run(lambda o: o), run(accelerate)
+    assert ours < 0.8 * plain if jumps else ours == plain
+    assert (stats(optimizer).regime == "decay") != jumps
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_the_loss_does_not_leap_at_the_round_steps_at_which_users_evaluate(seed):
+    parameters, loss = teacher_and_student(seed)
+    losses = losses_of(optimizer := accelerate(Adam(parameters, 0.01)), loss, 600)
+    assert (losses[99::10] / losses[98::10]).max() < 1.2
+    assert stats(optimizer).jumps > 20

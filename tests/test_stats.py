@@ -1,5 +1,7 @@
 """What `stats` reports and advises."""
 
+import math
+
 import pytest
 import torch
 from problems import Run
@@ -39,3 +41,26 @@ def test_metrics_are_flat_numbers_and_one_process_has_no_syncs():
     assert (metrics["jumps"], metrics["last_jump_step"], metrics["syncs"]) == (1, 8, 0)
     assert abs(metrics["last_jump_length"] - (run.weights - before).norm()) < 1e-9
     assert "sync" not in str(run.stats)
+
+
+@pytest.mark.parametrize("kind", ["auto", "anderson", "anderson_normal_equation"])
+def test_the_newest_solve_is_shown_and_survives_a_resume(kind):
+    run = Run(acceleration_type=kind)
+    before = run.stats
+    found = run.train(15).stats
+    assert (before.coefficients, before.residual_norm, before.condition_number) == ((), 0, 0)
+    assert found.coefficients and found.residual_norm > 0 and found.condition_number >= 1
+    assert found.as_metrics().keys() == before.as_metrics().keys() >= {"residual_norm"}
+    assert "condition number" in str(found)
+    assert Run(acceleration_type=kind).load(run.save()).stats == found
+
+
+@pytest.mark.parametrize("kind", ["anderson", "anderson_normal_equation"])
+def test_metrics_stay_finite_when_the_residuals_do_not_differ(kind):
+    weight = torch.zeros(3, requires_grad=True)
+    optimizer = accelerate(torch.optim.SGD([weight], 1.0), kind, store_each_nth=1)
+    for _ in range(8):
+        weight.grad = torch.ones(3)
+        optimizer.step()
+        assert all(map(math.isfinite, stats(optimizer).as_metrics().values()))
+    assert stats(optimizer).condition_number > 1e6

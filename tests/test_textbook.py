@@ -57,7 +57,7 @@ def test_equals_the_dense_step(solver, seed, depth, stride, period, relaxation, 
     optimizer = torch.optim.SGD(groups, 0.9)
     accelerate(optimizer, solver, relaxation, 0, depth, stride, period, ridge, safeguard=False)
 
-    starts, ends, start = [], [], None
+    starts, ends, start = [], [], x if stride == 1 else None
     with mock.patch.object(vectors, "CPU_CHUNK", chunk):
         for step in range(1, stride * (depth + 7) + 1):
             x = x - 0.9 * gradient(x)
@@ -79,9 +79,42 @@ def test_is_one_plain_step_from_gmres_on_a_linear_problem(solver):
     optimizer = torch.optim.SGD([torch.zeros(30, dtype=torch.float64, requires_grad=True)], 1.0)
     accelerate(optimizer, solver, history_depth=12, store_each_nth=1, safeguard=False)
     iterates = [descend(optimizer, lambda w: matrix @ w - target) for _ in range(10)]
-    for k, iterate in enumerate(iterates[2:], start=1):
-        best, _ = gmres(matrix, target, x0=iterates[0], restart=k, maxiter=1, rtol=0)
+    for k, iterate in enumerate(iterates[1:], start=1):
+        best, _ = gmres(matrix, target, restart=k, maxiter=1, rtol=0)
         np.testing.assert_allclose(iterate, best - (matrix @ best - target), atol=1e-8)
+
+
+def walker_and_ni(g, x, steps, m):
+    """Yield the next iterate of their algorithm, with γ, the residual and ΔR that led to it."""
+    points, images = [x], [x := g(x)]
+    for _ in range(steps):
+        points.append(x)
+        images.append(g(x))
+        ends = np.array(images[-m - 1 :]).T
+        residuals = ends - np.array(points[-m - 1 :]).T
+        gamma = np.linalg.lstsq(np.diff(residuals), residuals[:, -1], rcond=None)[0]
+        x = images[-1] - np.diff(ends) @ gamma
+        yield x, gamma, residuals[:, -1], np.diff(residuals)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("m", [1, 2])
+def test_its_iterates_and_stats_are_walker_and_nis_on_the_h_equation(solver, m):
+    mu = (np.arange(100) + 0.5) / 100
+    kernel = 0.9999 / 200 * mu[:, None] / (mu[:, None] + mu)
+
+    def g(h):
+        return 1 / (1 - kernel @ h)
+
+    optimizer = torch.optim.SGD([torch.ones(100, dtype=torch.float64, requires_grad=True)], 1.0)
+    accelerate(optimizer, solver, history_depth=m + 2, store_each_nth=1, safeguard=False)
+    descend(optimizer, lambda h: h - g(h))
+    for x, gamma, residual, differences in walker_and_ni(g, np.ones(100), 7, m):
+        np.testing.assert_allclose(descend(optimizer, lambda h: h - g(h)), x, atol=1e-6)
+        found = stats(optimizer)
+        assert found.coefficients == pytest.approx(gamma, rel=1e-4)
+        assert found.residual_norm == pytest.approx(np.linalg.norm(residual), rel=1e-4)
+        assert found.condition_number == pytest.approx(np.linalg.cond(differences), rel=1e-4)
 
 
 @given(

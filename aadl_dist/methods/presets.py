@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from aadl_dist.methods.anderson.auto import Auto
-from aadl_dist.methods.anderson.textbook import ByGram, ByQr, MovingAverage
+from aadl_dist.methods.anderson.classical import Anderson, NormalEquation
+from aadl_dist.methods.anderson.moving_average import MovingAverage
 from aadl_dist.methods.interface import Method, Slots
 from aadl_dist.methods.noise import NoiseTest
 from aadl_dist.methods.outer_nesterov import OuterNesterov
@@ -11,7 +12,7 @@ from aadl_dist.methods.preconditioner.method import Preconditioner
 from aadl_dist.methods.quasi_newton.method import QuasiNewton
 from aadl_dist.options import DEFAULTS, Options
 
-# Options that not every type has a use for.
+# Options that not every method has a use for.
 SAMPLING = {"store_each_nth", "frequency", "sync_frequency", "local_sgd", "precondition"}
 HISTORY = {"wait_iterations", "history_depth", "history_dtype"}
 AUTO = SAMPLING | HISTORY | {"relaxation", "average", "compute_device", "safeguard"}
@@ -40,13 +41,14 @@ PRESETS = {
     "quasi_newton": Preset(False, QuasiNewton, SOLVER, has_average=False),
     "outer_nesterov": Preset(False, OuterNesterov, OUTER),
     "identity": Preset(False, None, SAMPLING | AADL),
-    "anderson": Preset(False, ByQr, CLASSICAL, tries_closure=True),
-    "anderson_normal_equation": Preset(False, ByGram, CLASSICAL, tries_closure=True),
+    "anderson": Preset(False, Anderson, CLASSICAL, tries_closure=True),
+    "anderson_normal_equation": Preset(False, NormalEquation, CLASSICAL, tries_closure=True),
 }
 IDENTITY_WITH_AVERAGE = Preset(False, MovingAverage, CLASSICAL)
 
 
 def slots_for(options: Options) -> Slots:
+    """Return new methods for these options."""
     preset = _preset(options)
     preconditions = _preconditions(preset, options)
     return Slots(
@@ -59,7 +61,7 @@ def slots_for(options: Options) -> Slots:
 
 
 def refuse_unused(options: Options) -> None:
-    """Raise ValueError for an option that is set, but has no effect with the chosen type."""
+    """Raise ValueError for an option that is set, but has no effect with the chosen method."""
     preset = _preset(options)
     used = preset.options | (PRECONDITIONER if _preconditions(preset, options) else set())
     for name in sorted({name for each in PRESETS.values() for name in each.options} - used):

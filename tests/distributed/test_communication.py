@@ -97,12 +97,25 @@ def test_equals_gathering_the_whole_history(solver):
             weight.grad = curvature * weight.detach()
             ends.append(gathered(weight - 0.5 * weight.grad))
             optimizer.step()
-            if step >= 2:
-                expected = dense_step(starts[1:][-5:], ends[1:][-5:], 1, 1e-3)
+            if step >= 1:
+                expected = dense_step(starts[-5:], ends[-5:], 1, 1e-3)
                 np.testing.assert_allclose(gathered(weight), expected, atol=1e-9)
         return stats(optimizer).jumps
 
-    assert run_on_ranks(3, job) == [10] * 3
+    assert run_on_ranks(3, job) == [11] * 3
+
+
+def test_all_ranks_show_the_solve_of_one_process():
+    def job(_):
+        found = build("fsdp2", acceleration_type="anderson", history_depth=4).train(10).stats
+        return [*found.coefficients, found.residual_norm, found.condition_number]
+
+    alone = Run(acceleration_type="anderson", history_depth=4).train(10).stats
+    first, second = run_on_ranks(2, job)
+    assert first == second and len(first) > 2
+    assert first == pytest.approx(
+        [*alone.coefficients, alone.residual_norm, alone.condition_number]
+    )
 
 
 def with_batch_norm():

@@ -1,1 +1,1 @@
-"""The types that extrapolate from a history of strides. `base` has their step."""
+"""Anderson acceleration. Start with `classical.py`, which holds the whole method."""

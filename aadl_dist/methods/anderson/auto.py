@@ -1,19 +1,21 @@
-"""The default type: a damped jump, made only where it is likely to pay."""
+"""The extrapolation of "auto": a damped jump, made only where it is likely to pay."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from aadl_dist.distributed.collectives import Array
-from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.methods.anderson import turning
-from aadl_dist.methods.anderson.base import Anderson, Decision, Evidence
-from aadl_dist.methods.anderson.guard import GATE, LONG_NOISE, Guard, is_uphill
+from aadl_dist.methods.anderson.classical import Anderson
+from aadl_dist.methods.anderson.guard import GATE, LONG_NOISE, Guard
 from aadl_dist.methods.anderson.history import History
-from aadl_dist.methods.anderson.ring import Slopes
+from aadl_dist.methods.anderson.messages import Decision, Evidence, Solution
+from aadl_dist.methods.anderson.safeguards import Safeguards, Solve
 from aadl_dist.methods.anderson.small_groups import misled_groups
 from aadl_dist.methods.anderson.window import Window
 from aadl_dist.methods.interface import Context
+from aadl_dist.objective import decoupled_decay
 from aadl_dist.optimizers import is_from_torch, memory_of, named_momenta
 from aadl_dist.options import Options
 
@@ -23,91 +25,129 @@ NULL_DIRECTION = 1e-4
 CARRY = 0.3
 # In residuals. Where the path turns too fast even for this, no jump is worth trying.
 SHORTEST_PROBE = 0.5
-
-# What an optimizer that names no momentum may be hiding.
+# What is assumed of an optimizer whose parameter groups name no momentum.
 ASSUMED_MOMENTUM = 0.99
-
-# A jump itself turns the next residual, so an open gate stays open on less. That gains 5%.
-OPEN_GATE = 0.3
+# A jump itself turns the next residual, so after one a lower cosine passes for smooth.
+GATE_AFTER_JUMP = 0.3
 UPHILL_PAUSE, UPHILL_WARNING, MOST_UPHILL = 2, 6, 16
+# Decoupled decay is fast if a step shrinks the weights by more than this times 1 - β₂.
+FAST_DECAY = 0.5
 
 
-class Auto(Anderson):
-    is_careful = True
-    threatening = 0.5  # its gate already stops a runaway that feeds on noise
+class AutoSafeguards(Safeguards):
+    """Adds tests for noise, momentum, weight decay and games, which cannot be switched off."""
+
+    least_residuals, is_cautious = 3, True
+    threatening = 0.5  # the test for noise already stops a runaway that feeds on it
 
     def __init__(self, options: Options) -> None:
-        if options.history_depth < 4:
-            raise ValueError(options.complaint("history_depth", "an integer >= 4"))
         super().__init__(options)
-        self.is_guarded = True
+        self.is_on = True
 
-    def classify(self, found: Evidence, guard: Guard, step: Context) -> str:
-        gate, was_long = GATE if guard.jump is None else OPEN_GATE, guard.is_in_long_noise
-        turning.judge(found.window, guard, step.schedule.stored)
-        if not self._memory_beyond_the_stride(step):
-            # The residual then shows an overshoot. Asking the gradient too would cost 4%.
-            found = found._replace(slopes=Slopes(found.slopes.squared_gradient))
-        if super().classify(found, guard, step) == "stalled":
+    def classify(self, step: Context, evidence: Evidence, guard: Guard) -> str:
+        window, slopes, number = evidence.window, evidence.slopes, step.schedule.stored
+        gate, was_long = GATE if guard.jump is None else GATE_AFTER_JUMP, guard.is_in_long_noise
+        turning.judge(window, guard, number)
+        # Unless momentum outlasts the interval, the residual shows an overshoot by itself.
+        if not _memory_beyond_interval(step):
+            slopes = slopes._replace(loss=np.zeros_like(slopes.loss))
+        guard.judge_last_jump(window, slopes, evidence.loss, number)
+        if not window.norm(window.newest):
             return "stalled"
-        is_noisy = found.window.coherence < gate
+        is_noisy = window.coherence < gate
         guard.noisy = min(guard.noisy + 1, LONG_NOISE) if is_noisy else 0
         return "noisy" if is_noisy or was_long else "smooth"
 
-    def extrapolate(self, found: Evidence, regime: str, guard: Guard, step: Context) -> Decision:
+    def propose(
+        self, step: Context, evidence: Evidence, guard: Guard, regime: str, solve: Solve
+    ) -> Decision:
+        if skip := self._reason_to_wait(step, evidence, guard, regime):
+            return skip
+        window, solution = evidence.window, None
+        if (longest := turning.longest_jump(window, evidence.slopes, guard)) is None:
+            jump, solution = solve(evidence, guard.radius)
+            # Where momentum oscillates, the residuals can point up a valley's wall.
+            if step.schedule.momentum and evidence.slopes.is_uphill(jump):
+                return Decision("uphill", regime, solution=solution)
+        elif longest >= SHORTEST_PROBE:
+            guard.radius = min(guard.radius, longest)
+            jump = turning.inward_jump(window, guard.radius)
+        else:
+            return Decision("turning", "turning")
+        decision = self.limited(step, window, guard, regime, jump, self.options.relaxation)
+        return replace(decision, solution=solution)
+
+    def _reason_to_wait(
+        self, step: Context, evidence: Evidence, guard: Guard, regime: str
+    ) -> Decision | None:
         if regime == "noisy":
             return Decision("noisy", regime)
         # Whatever else moves the weights has state of its own, which a jump would leave behind.
         if step.loop_drives:
             return Decision("written", "written")
-        window, slopes = found.window, found.slopes
-        if (memory := self._memory_beyond_the_stride(step)) and (
-            pause := _watch_inertia(slopes, guard)
-        ):
-            return pause
-        # Momentum overshoots at first. Jumps in that time cost a perceptron up to 11% in its loss.
+        if _decay_is_fast(step):
+            return Decision("decay", "decay")
+        if memory := _memory_beyond_interval(step):
+            # Smooth intervals that keep ending uphill are inertia, which jumps would amplify.
+            is_uphill = evidence.slopes.is_uphill(evidence.window.newest)
+            guard.uphill = max(min(guard.uphill + (1 if is_uphill else -2), MOST_UPHILL), 0)
+            if guard.uphill >= UPHILL_PAUSE:
+                return Decision("uphill", "coasting" if guard.uphill >= UPHILL_WARNING else regime)
+        # Momentum overshoots at first, and a jump would extrapolate that.
         if step.number <= 2 * memory and (
             step.schedule.momentum or not self.options.store_each_nth
         ):
             return Decision("waiting", regime)
         if step.schedule.stored < guard.paused_until:
             return Decision(guard.fault, guard.fault)
-        if (longest := turning.longest_jump(window, slopes, guard)) is None:
-            jump = damped_jump(window, guard.radius)
-        elif longest >= SHORTEST_PROBE:
-            guard.radius = min(guard.radius, longest)
-            jump = turning.inward_jump(window, guard.radius)
-        else:
-            return Decision("turning", "turning")
-        return self.bounded(jump, window, regime, guard, self.options.relaxation, step)
+        return None
 
     def groups_left_out(
-        self, history: History, decision: Decision, ranks: Exchange, groups: int
+        self, step: Context, evidence: Evidence, decision: Decision, history: History
     ) -> set[int]:
-        if decision.outcome != "jump" or groups == 1:
+        if decision.outcome != "jump" or evidence.groups == 1:
             return set()
-        return misled_groups(history, np.array(decision.jump), groups, ranks)
-
-    def _memory_beyond_the_stride(self, step: Context) -> int:
-        """Momentum's, in steps, if that may be longer than a stride. Otherwise 0."""
-        is_hidden = not is_from_torch(step.optimizer) and not named_momenta(step.optimizer)
-        memory = memory_of(ASSUMED_MOMENTUM if is_hidden else step.schedule.momentum)
-        return memory if memory > step.stride else 0
+        return misled_groups(history, np.array(decision.jump), evidence.groups, step.sync_ranks)
 
 
-def _watch_inertia(slopes: Slopes, guard: Guard) -> Decision | None:
-    """Coherent strides that keep ending uphill are inertia, which jumps would pump up.
+class Auto(Anderson):
+    """Anderson's step with another solve and stricter safeguards."""
 
-    Without this, a perceptron on mini-batches ends 3% to 8% worse.
+    uses_qr, records_start, safeguards_type = False, False, AutoSafeguards
+
+    def __init__(self, options: Options) -> None:
+        if options.history_depth < 4:
+            raise ValueError(options.complaint("history_depth", "an integer >= 4"))
+        super().__init__(options)
+
+    def solve(self, evidence: Evidence, radius: float) -> tuple[Array, Solution]:
+        jump = damped_jump(evidence.window, radius)
+        return jump, evidence.solution(-evidence.window.moves @ jump)
+
+
+def _memory_beyond_interval(step: Context) -> int:
+    """Return the steps that momentum lasts if they may exceed the sampling interval, or else 0."""
+    is_hidden = not is_from_torch(step.optimizer) and not named_momenta(step.optimizer)
+    memory = memory_of(ASSUMED_MOMENTUM if is_hidden else step.schedule.momentum)
+    return memory if memory > step.stride else 0
+
+
+def _decay_is_fast(step: Context) -> bool:
+    """Return whether decoupled weight decay acts about as fast as Adam's second moment v adapts.
+
+    Such a decay λ balances the gradient as a penalty of λ √v would. That penalty weakens as v
+    forgets the first, large gradients. Jumps speed up the decay but not the forgetting, so they
+    reach the minimum of too strong a penalty, and a network loses units that do not come back.
     """
-    uphill = is_uphill(slopes.residual, slopes.residual_penalty)
-    guard.uphill = min(guard.uphill + 1, MOST_UPHILL) if uphill else max(guard.uphill - 2, 0)
-    regime = "coasting" if guard.uphill >= UPHILL_WARNING else "smooth"
-    return Decision("uphill", regime) if guard.uphill >= UPHILL_PAUSE else None
+    return any(
+        decoupled_decay(step.optimizer, group) > FAST_DECAY * (1 - betas[1])
+        for group in step.groups
+        if isinstance(betas := group.get("betas"), tuple | list) and len(betas) > 1 and betas[1]
+    )
 
 
 def damped_jump(window: Window, radius: float) -> Array:
-    """A type-I step that cannot be drawn to a saddle point, pointing forwards.
+    """Return a type-I step that points forwards, and cannot be drawn to a saddle point.
 
     Along each eigendirection v of the secant curvature it goes (v · r) / (‖Y v‖ + 1 / radius).
     The length ‖Y v‖ is never below the eigenvalue's size, and exceeds it by as much as the

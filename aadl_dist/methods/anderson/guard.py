@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from aadl_dist.distributed.collectives import Array
-from aadl_dist.methods.anderson.ring import Landing, Slopes
-from aadl_dist.methods.anderson.window import Window
+from aadl_dist.methods.anderson.ring import EndOfJump
+from aadl_dist.methods.anderson.window import Slopes, Window, is_uphill
 from aadl_dist.schema import Signed
 
-# Cosines between strides. On noise, a jump only averages progress away.
+# Cosines between residuals. On noise, a jump only averages progress away.
 GATE, NOISE = 0.6, 0.3
 # After this many noisy attempts in a row, gradients are no longer read, which spares mini-batch
 # training a pass over them, and two of three transfers to a history on the host.
@@ -17,25 +17,23 @@ LONG_NOISE = 10
 FIRST_RADIUS, LEAST_RADIUS, GREATEST_RADIUS = 2.0, 0.25, 1e4
 TURNED_BACK = -0.7  # a cosine
 EXPLODED_GRADIENT = 100
+# On a convex loss a jump ends less steeply downhill than it began. If it ends this many times as
+# steeply, it may have crossed a logarithm's pole, where the loss is NaN but not its gradient.
+STEEPENED = 1.5
 MOST_STRIKES, FORGIVEN = 20, 0.25  # the latter for each jump that stays
 
 Fault = Literal["turning", "runaway", "erased"]  # each is a cause of skips, and a regime
 
 
-def is_uphill(loss_slope: float, penalty_slope: float) -> bool:
-    """Weight decay may rightly pull against the loss, so it must be uphill with and without."""
-    return loss_slope > 0 and loss_slope + penalty_slope > 0
-
-
 def was_erased(window: Window) -> bool:
-    """Whether the newest move is the one that plain strides led to expect, despite its jump."""
+    """Return whether the newest move is what plain steps would have made, despite its jump."""
     if len(window.residuals) < 3:
         return False
     earlier, before, after = window.residuals[-3:]
     jump = window.moves[-1] - after
     was_plain = window.norm(window.moves[-2] - before) < 0.01 * window.norm(before)
     decay = window.norm(before) / window.norm(earlier) if window.norm(earlier) else 0.0
-    # Where plain strides converge fast, they undo a jump by themselves.
+    # Where plain steps converge fast, they undo a jump by themselves.
     if not (was_plain and decay > 0.7):
         return False
     surplus = window.moves[-1] - decay * before
@@ -45,7 +43,7 @@ def was_erased(window: Window) -> bool:
 
 @dataclass(frozen=True)
 class Jump:
-    """One that awaits judgement."""
+    """A jump that has yet to be judged."""
 
     length: float  # in units of the residual before it
     residual: float
@@ -54,7 +52,7 @@ class Jump:
 
 @dataclass
 class Guard:
-    """What is remembered between attempts."""
+    """The trust radius, and what else the safeguards remember between attempts."""
 
     radius: float = FIRST_RADIUS  # the longest jump, in units of the newest residual
     jump: Jump | None = None
@@ -70,7 +68,7 @@ class Guard:
     erasures: int = 0  # in a row
     # Those of "auto" alone.
     noisy: int = 0  # attempts in a row, up to LONG_NOISE
-    uphill: int = 0  # rises with strides that end uphill, and falls with the others
+    uphill: int = 0  # rises with intervals that end uphill, and falls with the others
     turning: float = 0  # likewise, for jumps after which the path curls
 
     @property
@@ -78,14 +76,14 @@ class Guard:
         return self.noisy >= LONG_NOISE
 
     def admit(self, jump: Array, window: Window, number: int, bounded: bool) -> Array:
-        """The jump, cut to the radius if `bounded`, and noted for judgement."""
+        """Return the jump, cut to the trust radius if `bounded`, and note it for judgement."""
         residual = window.norm(window.newest)
         length = window.norm(jump) / residual
         self.jump = Jump(min(length, self.radius) if bounded else length, residual, number)
         return jump * (self.jump.length / length)
 
-    def condemns(self, landing: Landing, loss: float | None) -> bool:
-        """Only what is beyond doubt: a good jump often ends a little way up a valley's wall."""
+    def rejects(self, end: EndOfJump, loss: float | None) -> bool:
+        """Return whether the jump has clearly failed. A good one often ends a little uphill."""
         if (
             self.loss is not None
             and loss is not None
@@ -95,9 +93,15 @@ class Guard:
         if not self.gradient:
             return False
         # On a parabola, ending more steeply than it can have begun, the jump has raised the loss.
-        steepest_start = self.gradient * math.sqrt(landing.squared_jump)
-        exploded = not math.sqrt(landing.squared_gradient) <= EXPLODED_GRADIENT * self.gradient
-        return exploded or is_uphill(landing.slope - steepest_start, landing.penalty)
+        steepest_start = self.gradient * math.sqrt(end.squared_jump)
+        exploded = not math.sqrt(end.squared_gradient) <= EXPLODED_GRADIENT * self.gradient
+        has_risen = is_uphill(end.slope - steepest_start, end.penalty)
+        return exploded or has_risen or self.suspects_barrier(end)
+
+    def suspects_barrier(self, end: EndOfJump) -> bool:
+        """Return whether the jump ends far more steeply downhill than it can have begun."""
+        steepest_start = self.gradient * math.sqrt(end.squared_jump)
+        return max(end.slope, end.slope + end.penalty) < -STEEPENED * steepest_start < 0
 
     def judge_last_jump(
         self, window: Window, slopes: Slopes, loss: float | None, number: int
@@ -115,17 +119,16 @@ class Guard:
             after = window.residuals[-age]
             turned_back = window.cosine(window.moves[-age] - after, after) < TURNED_BACK
         # Momentum can hide an overshoot from the residual, but not from the gradient.
-        penalty = slopes.move_penalty - slopes.residual_penalty
         if turned_back or window.norm(after) > 2 * self.jump.residual:
             self.shrink()
-        elif age == 1 and is_uphill(slopes.move - slopes.residual, penalty):
+        elif age == 1 and slopes.is_uphill(window.moves[-1] - window.newest):
             self.radius = max(self.radius / 2, LEAST_RADIUS)
         elif self.jump.length > self.radius / 2:
             self.radius = min(1.5 * self.radius, GREATEST_RADIUS)
         self.jump = None
 
     def finds_erasure(self, window: Window, number: int) -> bool:
-        """An optimizer's own master weights overwrite a jump within its next step."""
+        """Return whether the last jump was overwritten, as by an optimizer's master weights."""
         if self.jump is None or self.jump.number != number - 1 or len(window.residuals) < 2:
             return False
         self.erasures = self.erasures + 1 if was_erased(window) else 0
@@ -140,6 +143,6 @@ class Guard:
         self.jump = None
 
     def strike(self, fault: Fault, number: int) -> None:
-        """Each doubles the pause."""
+        """Pause the jumps, for twice as long as after the last strike."""
         self.strikes = min(self.strikes + 1, MOST_STRIKES)
         self.fault, self.paused_until = fault, number + 2 ** (self.strikes - 1)

@@ -1,27 +1,26 @@
 """The ring of differences that this rank keeps of its stored iterates.
 
-Stride k starts at x_k and ends at the stored iterate g_k. The history holds
+Sampling interval k starts at x_k and ends at the stored iterate g_k. The history holds
 
     anchor     the newest g_k, exactly
     residuals  r_k = g_k - x_k, in rows 0 .. m-1
     moves      u_k = g_k - g_(k-1), in rows m .. 2m-2
 
-so u_k - r_k is the jump that began stride k. Between a jump and the next stored iterate, the row
+so u_k - r_k is the jump that began interval k. Between a jump and the next stored iterate, the row
 that u_k is about to take holds that jump. The anchor stays put, which makes undoing it exact.
 During the step that stores g_k, the row that r_k is about to take holds the gradient.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.methods.anderson.ring import Landing, Mean, Ring, Slopes
-from aadl_dist.methods.anderson.window import merge_triangles
+from aadl_dist.methods.anderson.ring import EndOfJump, Mean, Ring
+from aadl_dist.methods.anderson.window import merge_triangles, newest_indices
 from aadl_dist.methods.interface import Context
 from aadl_dist.objective import gradient_factor, weight_decay
 from aadl_dist.storage.shards import Shard
@@ -30,18 +29,25 @@ from aadl_dist.storage.vectors import Bucket, Workspace
 
 @dataclass
 class Cursor:
+    """How far the ring is filled."""
+
     newest: int = 0  # the number k of the anchor; 0 while there is none
     residuals: int = 0
     after_jump: bool = False
+    has_start: bool = False  # whether the anchor holds x_0, before any iterate is stored
 
 
 class Rings(Workspace):
+    """The ring of each bucket."""
+
     def __init__(self, buckets: Sequence[Bucket], capacity: int) -> None:
         self.each, self.capacity = [Ring(bucket) for bucket in buckets], capacity
         self.precision = max((torch.finfo(b.work_dtype).eps for b in buckets), default=0.0)
 
 
 class History:
+    """The rings at a cursor. It holds no state of its own."""
+
     def __init__(self, rings: Rings, cursor: Cursor) -> None:
         self._rings, self.capacity, self.precision = rings.each, rings.capacity, rings.precision
         self.cursor = cursor
@@ -53,31 +59,47 @@ class History:
             for ring in self._rings:
                 ring.recompute_gram(self._rows_of(number))
 
+    def record_start(self, buckets: Sequence[Bucket]) -> None:
+        """Store the weights as x_0 if the history is empty, before the optimizer updates them."""
+        if not self.cursor.newest:
+            for ring in self._rings_of(buckets):
+                ring.start()
+            self.cursor.has_start = True
+
     def keep_gradients(self, buckets: Sequence[Bucket]) -> None:
-        """Before the update whose result `record` will store."""
+        """Copy the gradients, before the update whose result `record` will store."""
         for ring in self._rings_of(buckets) if self.cursor.newest else ():
             ring.keep_gradient(self._rows_of(self.cursor.newest + 1)[0])
 
-    def record(self, number: int, groups: Sequence[dict[str, Any]], finds_held: bool) -> bool:
-        """Store the weights as iterate `number`. Returns whether they are finite."""
-        cursor, had_started, after_jump = self.cursor, self.cursor.newest, self.cursor.after_jump
-        cursor.newest, cursor.after_jump = number, False
-        if not had_started:
+    def record(self, step: Context, finds_held: bool = False) -> bool:
+        """Store the weights as the newest iterate, and return whether they are finite."""
+        with step.phase("record"):
+            return self._record(step, finds_held)
+
+    def _record(self, step: Context, finds_held: bool) -> bool:
+        cursor, number, after_jump = self.cursor, step.schedule.stored, self.cursor.after_jump
+        has_anchor = cursor.newest or cursor.has_start
+        cursor.newest, cursor.after_jump, cursor.has_start = number, False, False
+        if not has_anchor:
             return all([ring.start() for ring in self._rings])  # noqa: C419
         cursor.residuals = min(cursor.residuals + 1, self.capacity)
         for ring in self._rings:
-            decay = weight_decay(groups[ring.bucket.group])
+            decay = weight_decay(step.groups[ring.bucket.group])
             ring.record(self._rows_of(number), after_jump, bool(decay), finds_held)
         rows = self._basis(cursor.residuals)
         if not (is_finite := all(np.isfinite(r.gram.diagonal()[rows]).all() for r in self._rings)):
             cursor.residuals = 0
         return is_finite
 
+    def keep_newest(self, count: int) -> None:
+        """Forget all but this many residuals."""
+        self.cursor.residuals = min(self.cursor.residuals, count)
+
     def gram(self, ranks: Exchange, group: int | None = None) -> Array:
-        """Inner products of the residuals and then the moves, oldest first, zero where absent."""
+        """Return the inner products of the residuals and the moves, oldest first, 0 if absent."""
         count, size = self.cursor.residuals, 2 * self.capacity - 1
         rows, total = self._basis(count), np.zeros((size, size))
-        places = [*range(self.capacity - count, self.capacity), *range(size - count + 1, size)]
+        places = newest_indices(self.capacity, count)
         target = np.ix_(places, places) if count < self.capacity else ...
         for ring in self._rings if count else ():
             if group in (None, ring.bucket.group):
@@ -87,7 +109,7 @@ class History:
         return total
 
     def triangle(self, ranks: Exchange) -> Array:
-        """The R factor of the residuals, in the columns that `gram` gives them."""
+        """Return the R factor of the residuals, in the columns that `gram` gives them."""
         count = self.cursor.residuals
         padded = np.zeros((self.capacity, self.capacity))
         if count and self._rings:
@@ -102,22 +124,25 @@ class History:
 
     @np.errstate(invalid="ignore")
     def slopes(self, ranks: Exchange, step: Context) -> Array:
-        """The `Slopes` of what the optimizer minimises."""
-        total = np.zeros(len(Slopes._fields))
+        """Return the fields of `Slopes` in one row, with the basis in the order of `gram`."""
+        count = self.cursor.residuals
+        square, products = 0.0, np.zeros((2, 2 * self.capacity - 1))
+        rows, places = self._basis(count), newest_indices(self.capacity, count)
         for ring in self._rings:
             unit, decay = _factors(step, ring)
-            factors = np.array([unit**2, unit, unit, decay, decay])
-            total += ranks.share(ring.bucket.sharding) * factors * ring.slopes
-        return total
+            share = ranks.share(ring.bucket.sharding)
+            square += share * unit**2 * ring.slopes[0, -1]
+            products[:, places] += share * np.array([[unit], [decay]]) * ring.slopes[:, rows]
+        return np.concatenate([[square], products.ravel()])
 
     @np.errstate(invalid="ignore")
-    def landing(self, step: Context) -> Array:
-        """The `Landing` of the buckets that are about to be stepped, likewise."""
-        total = np.zeros(len(Landing._fields))
+    def end_of_jump(self, step: Context) -> Array:
+        """Return the fields of `EndOfJump` for the buckets that are about to be stepped."""
+        total = np.zeros(len(EndOfJump._fields))
         for ring in self._rings_of(step.buckets) if self.cursor.after_jump else ():
             unit, decay = _factors(step, ring)
             factors = step.ranks.share(ring.bucket.sharding) * np.array([unit**2, 1, unit, decay])
-            total += factors * ring.landing(self._jump_row, bool(decay))
+            total += factors * ring.end_of_jump(self._jump_row, bool(decay))
         return total
 
     def jump(
@@ -125,7 +150,7 @@ class History:
         terms: list[float],
         is_held: Callable[[Shard], bool],
         mean: Mean | None,
-        fenced: bool,
+        is_bounded: bool,
         spares_entries: bool,
     ) -> None:
         """Move the weights by a combination of the newest n residuals and n - 1 moves."""
@@ -133,11 +158,11 @@ class History:
         by_row = {row: term for row, term in zip(rows, terms, strict=True) if term}
         for ring in self._rings:
             held = [is_held(shard) for shard in ring.bucket.shards]
-            ring.jump(by_row, self._jump_row, held, mean, fenced, spares_entries)
+            ring.jump(by_row, self._jump_row, held, mean, is_bounded, spares_entries)
         self.cursor.after_jump = True
 
     def holds_jump(self, buckets: Sequence[Bucket]) -> bool:
-        """Whether the weights are exactly where the jump left them."""
+        """Return whether the weights are exactly where the jump left them."""
         rings = self._rings_of(buckets)
         return self.cursor.after_jump and all(ring.holds_jump(self._jump_row) for ring in rings)
 
@@ -166,6 +191,6 @@ class History:
 
 
 def _factors(step: Context, ring: Ring) -> tuple[float, float]:
-    """Of the gradient and of the weights, in the gradient of what is minimised."""
+    """Return the factors of `.grad` and of the weights in the gradient of what is minimised."""
     group = step.groups[ring.bucket.group]
     return gradient_factor(step.optimizer, group), weight_decay(group)

@@ -12,24 +12,14 @@ from aadl_dist.storage.vectors import Bucket
 
 # Outside this range of squared norms, float32 products may have vanished or overflowed.
 SAFE_SQUARES = (1e-20, 1e30)
-# How much of the way to a fence one jump may go.
+# How much of the way to a bound one jump may go.
 SHARE_OF_ROOM = 0.75
 
 Mean = Callable[[Tensor], Tensor]
 
 
-class Slopes(NamedTuple):
-    """Products of the gradient, and of the weights for their decay, with the newest stride."""
-
-    squared_gradient: float = 0.0
-    residual: float = 0.0
-    move: float = 0.0
-    residual_penalty: float = 0.0
-    move_penalty: float = 0.0
-
-
-class Landing(NamedTuple):
-    """What is found where a jump ended."""
+class EndOfJump(NamedTuple):
+    """Inner products of the jump, and of the gradient and the weights at the extrapolated point."""
 
     squared_gradient: float = 0.0
     squared_jump: float = 0.0
@@ -38,22 +28,25 @@ class Landing(NamedTuple):
 
 
 class Ring:
+    """The history of one bucket, and its inner products."""
+
     def __init__(self, bucket: Bucket) -> None:
         self.bucket, self.anchor, self.rows = bucket, bucket["anchor"], bucket["row"]
         self.gram = np.zeros((len(self.rows), len(self.rows)))
-        self.slopes = Slopes()
+        # The products of the gradient and of the weights with each row, and then with the gradient.
+        self.slopes = np.zeros((2, len(self.rows) + 1))
         self._has_gradient = False
         self._moving: dict[int, Tensor] = {}  # for the chunks in which some gradient is 0
 
     def start(self) -> bool:
-        """Returns whether the weights are finite."""
+        """Store the weights as the anchor of an empty ring, and return whether they are finite."""
         self.bucket.store_weights("anchor")
         self.rows.zero_()
-        self.slopes, self._has_gradient = Slopes(), False
+        self.slopes[:], self._has_gradient = 0, False
         return self.bucket.weights_are_finite()
 
     def keep_gradient(self, row: int) -> None:
-        """Before the update, which may overwrite it. `record` finds it in the residual's row."""
+        """Copy the gradient to the next residual's row, since the update may overwrite it."""
         torch._foreach_copy_(self.bucket.views("row", row), self.bucket.gradients())
         self._has_gradient = True
 
@@ -68,7 +61,8 @@ class Ring:
         weights = self.bucket.weights()
         scratch, kept = self._scratch(), self._scratch()
         wide_ring = self._ring_reader()
-        products, sums = self._partial_sums(2, len(self.rows)), self._partial_sums(6)
+        products = self._partial_sums(2, len(self.rows))
+        sums = self._partial_sums(2, len(self.rows) + 2)  # `slopes`, and a flag for zero gradients
         # Replicas must agree on them, which their terms of a sum need not.
         finds_held &= has_gradient and not any(s.has_partial_gradient for s in self.bucket.shards)
         moving = []
@@ -81,7 +75,7 @@ class Ring:
                 gradient = self._for_products(kept[: len(anchor)].copy_(residual))
                 if finds_held:
                     moving.append(residual.bool())
-                    sums[index, 5] = moving[-1].view(torch.uint8).min()
+                    sums[index, 0, -1] = moving[-1].view(torch.uint8).min()
             if after_jump:
                 # The move's row holds the jump, which must not leak into the residual.
                 difference = torch.sub(iterate, anchor, out=scratch[: len(anchor)])
@@ -92,19 +86,18 @@ class Ring:
             anchor.copy_(iterate)
             ring = wide_ring(chunk.span)
             if has_gradient:
-                pairs = [(gradient, gradient), *((gradient, ring[row]) for row in rows)]
-                if with_weights:
-                    pairs += [(self._for_products(iterate), ring[row]) for row in rows]
-                for (left, right), out in zip(pairs, sums[index], strict=False):
-                    torch.dot(left, right, out=out)
+                factors = [gradient, self._for_products(iterate)] if with_weights else [gradient]
+                for factor, out in zip(factors, sums[index], strict=False):
+                    torch.mv(ring, factor, out=out[:-2])
+                    torch.dot(factor, gradient, out=out[-2])
             _multiply(ring, rows, products[index])
         self._set_gram(rows, products)
         found = sums.numpy(force=True)
-        self.slopes = Slopes(*_total(found[:, :5]).tolist())
-        self._moving = {index: mask for index, mask in enumerate(moving) if not found[index, 5]}
+        self.slopes = _total(found[:, :, :-1])
+        self._moving = {i: mask for i, mask in enumerate(moving) if not found[i, 0, -1]}
 
-    def landing(self, row: int, with_weights: bool) -> Array:
-        """Before the update that follows the jump in `row`."""
+    def end_of_jump(self, row: int, with_weights: bool) -> Array:
+        """Return the fields of `EndOfJump`, before the update that follows the jump in `row`."""
         gradients, sums = self.bucket.gradients(), self._partial_sums(4)
         for chunk, outs in zip(self.bucket.chunks, sums, strict=True):
             gradient, jump = map(
@@ -126,14 +119,14 @@ class Ring:
         )
 
     def recompute_gram(self, rows: tuple[int, int]) -> None:
-        """The same sums as `record`, in the same order, so a resumed run is bitwise equal."""
+        """Repeat the sums of `record` in the same order, so that a resume is bitwise exact."""
         products = self._partial_sums(2, len(self.rows))
         for ring, out in zip(self._ring_chunks(), products, strict=True):
             _multiply(ring, rows, out)
         self._set_gram(rows, products)
 
     def triangles(self, rows: Sequence[int]) -> Iterator[Array]:
-        """Each chunk's R factor, with the given rows as its columns."""
+        """Yield each chunk's R factor, with the given rows as its columns."""
         for chunk in self.bucket.chunks:
             columns = self._for_products(self.rows[list(rows), chunk.span]).T
             yield torch.linalg.qr(columns, mode="r").R.cpu().double().numpy()
@@ -144,7 +137,7 @@ class Ring:
         target: int,
         held: Sequence[bool],
         mean: Mean | None,
-        fenced: bool,
+        is_bounded: bool,
         spares_entries: bool,
     ) -> None:
         """Add Σ coefficient · row to the weights, and leave that jump in the target row."""
@@ -166,8 +159,8 @@ class Ring:
                 jump.copy_(mean(jump))
             if index in moving:
                 jump.mul_(moving[index])
-            if fenced:
-                _stop_short_of_fences(jump, self.anchor[chunk.span].to(jump.dtype))
+            if is_bounded:
+                _stop_short_of_bounds(jump, self.anchor[chunk.span].to(jump.dtype))
             if self.anchor.dtype != self.bucket.work_dtype:
                 _round_to_reachable(jump, self.anchor[chunk.span])
             if any(held[piece.member] for piece in chunk.pieces):
@@ -189,12 +182,12 @@ class Ring:
         return values.to(self.bucket.compute_device, self.bucket.work_dtype)
 
     def _partial_sums(self, *shape: int) -> Tensor:
-        """In one piece: small results between large temporaries would fragment the heap."""
+        """Return zeros for all chunks in one piece, since small ones would fragment the heap."""
         size = (len(self.bucket.chunks), *shape)
         return torch.zeros(size, dtype=self.bucket.work_dtype, device=self.bucket.compute_device)
 
     def _ring_reader(self) -> Callable[[slice], Tensor]:
-        """Gives the ring's columns ready for products. Each result overwrites the last."""
+        """Return a reader of the ring's columns, in which each result overwrites the last."""
         dtype, device = self.bucket.work_dtype, self.bucket.compute_device
         if self.rows.dtype == dtype and self.bucket.device == device:
             return lambda span: self.rows[:, span]
@@ -223,7 +216,7 @@ def _multiply(ring: Tensor, rows: tuple[int, int], products: Tensor) -> None:
 
 @np.errstate(invalid="ignore")
 def _total(partial_sums: Array) -> Array:
-    """Chunks are added in float64: one float32 sum of 10⁷ products keeps only three digits."""
+    """Add the chunks in float64: one float32 sum of 10⁷ products keeps only three digits."""
     return partial_sums.sum(0, dtype=np.float64)
 
 
@@ -231,14 +224,14 @@ def _widen(values: Tensor) -> Tensor:
     return (values.cpu() if values.device.type == "mps" else values).double()
 
 
-def _stop_short_of_fences(jump: Tensor, anchor: Tensor) -> None:
-    """Variances end at 0, and probabilities and correlations at ±1. Only the optimizer crosses.
+def _stop_short_of_bounds(jump: Tensor, anchor: Tensor) -> None:
+    """Clamp the jump so that only the optimizer takes an entry down through 0, or out through ±1.
 
-    It costs 5% of the gain. Without it, fits of small variances or of probabilities near 1 all end
-    in NaN. It goes by element, because a flat shard does not know its tensors.
+    Variances end at 0, and probabilities and correlations at ±1, and beyond those the loss is NaN.
+    It goes by entry, because a flat shard does not know its tensors.
     """
     # No boolean masks, which take a CPU several times as long. Room that is not positive is
-    # behind a fence, and unlimited. Below a positive weight it ends at 0, below any other at -1.
+    # beyond a bound, and unlimited. Below a positive weight it ends at 0, below any other at -1.
     below = torch.le(anchor, 0, out=torch.empty_like(anchor)).add_(anchor)
     above = torch.threshold(anchor, -1, 1).neg_().add_(1)
     below, above = (torch.threshold_(room, 0, torch.inf) for room in (below, above))
@@ -248,5 +241,5 @@ def _stop_short_of_fences(jump: Tensor, anchor: Tensor) -> None:
 def _round_to_reachable(jump: Tensor, anchor: Tensor) -> None:
     """Make the jump one that narrow weights can take exactly, so none leaks into a residual."""
     largest = torch.finfo(anchor.dtype).max
-    landing = jump.add_(anchor).clamp_(-largest, largest).to(anchor.dtype)
-    jump.copy_(landing).sub_(anchor)
+    point = jump.add_(anchor).clamp_(-largest, largest).to(anchor.dtype)
+    jump.copy_(point).sub_(anchor)

@@ -1,6 +1,6 @@
 """Parameter groups that move too little to have a say in the solve.
 
-A jump that drags a noisy one along leaves its error 12 to 15 times the plain run's.
+The coefficients do not suit such a group, so a jump can magnify its noise.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ TOLERATED_GROWTH = 1.5  # likewise squared
 
 @np.errstate(all="ignore")
 def misled_groups(history: History, jump: Array, groups: int, ranks: Exchange) -> set[int]:
-    """The small groups whose own history predicts that the jump would raise their residual."""
+    """Return the small groups whose own history predicts that the jump raises their residual."""
     count = (len(jump) + 1) // 2
     weights, mine = jump[count:].copy(), []
     weights[-1] += jump[:count].any()  # a jump along the residual is much like the newest move

@@ -7,27 +7,25 @@ import numpy as np
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.methods.anderson.guard import MOST_STRIKES, Guard
-from aadl_dist.methods.anderson.ring import Slopes
-from aadl_dist.methods.anderson.window import Window
+from aadl_dist.methods.anderson.window import Slopes, Window
 
 # A circle has a curl of up to 2, and descent has none. A curved valley looks like a circle until
-# a jump leaves its floor and the next stride returns, so it is the curl after a jump that counts.
+# a jump leaves its floor and the next steps return, so it is the curl after a jump that counts.
 CURL = 0.8
 ALIGNED_COSINE = 0.5
-# No field of the weights alone curls this much: another player is changing it. Counting that as
-# any other curl harms 6 more runs of the harm suite.
+# No field of the weights alone curls this much: another player is changing it.
 CURL_OF_A_GAME = 3
 # In radians. On a circle, a tangent that spans this angle ends 2% further out.
 WIDEST_ANGLE = 0.2
-# In jumps of the widest angle. A network's first strides also curl, so pauses start late.
+# In jumps of the widest angle. A network's first steps also curl, so pauses start late.
 LEAST_EVIDENCE, EVIDENCE_OF_A_GAME, TOLERATED = 0.25, 3, 5
 
 
 @lru_cache(1)  # an attempt asks twice
 def measure(window: Window, age: int) -> tuple[float, float]:
-    """The curl, and the angle per plain stride, up to the `age`-th newest residual.
+    """Return the curl, and the angle per plain interval, up to the `age`-th newest residual.
 
-    The curl is the asymmetry of two secant pairs. For plain strides it is
+    The curl is the asymmetry of two secant pairs. Without jumps it is
     (r₁·r₁ - r₀·r₂) / ‖Δr‖², which a symmetric Jacobian makes 0. Unlike an eigenvalue, it also
     shows in one player's view of a game, even along a single axis.
     """
@@ -47,10 +45,7 @@ def measure(window: Window, age: int) -> tuple[float, float]:
 
 
 def judge(window: Window, guard: Guard, number: int) -> None:
-    """Count the last jump by as much as it could harm on a circle, and pause for ever longer.
-
-    Without the pauses 11 more runs are harmed, some by a factor of 10⁵.
-    """
+    """Weigh the last jump by the harm it could do on a circle, and pause if the sum is large."""
     if (
         guard.jump is None
         or not 0 < (age := number - guard.jump.number) <= len(window.residuals) - 2
@@ -69,19 +64,16 @@ def judge(window: Window, guard: Guard, number: int) -> None:
 
 
 def longest_jump(window: Window, slopes: Slopes, guard: Guard) -> float | None:
-    """In residuals. None unless the weights seem to circle."""
+    """Return the longest safe jump, in residuals, or None unless the weights seem to circle."""
     lengths = math.sqrt(slopes.squared_gradient) * window.norm(window.newest)
-    if not -slopes.residual >= ALIGNED_COSINE * lengths:
+    if not -slopes.loss[len(window.moves)] >= ALIGNED_COSINE * lengths:
         return None
     curl, angle = measure(window, 1)
     return WIDEST_ANGLE / angle if angle and (curl > CURL or guard.turning > 1) else None
 
 
 def inward_jump(window: Window, length: float) -> Array:
-    """Along the residual that is expected at its far end, which on a circle leads inwards.
-
-    The ordinary jump in its place harms 4 more runs.
-    """
+    """Return a jump along the residual expected at its far end. On a circle it leads inwards."""
     change = window.newest - window.residuals[-2]
-    strides = window.norm(window.moves[-1] - change) / window.norm(window.newest)
-    return length * (window.newest + (length + 1) / strides * change)
+    intervals = window.norm(window.moves[-1] - change) / window.norm(window.newest)
+    return length * (window.newest + (length + 1) / intervals * change)

@@ -10,10 +10,23 @@ A long vector is written as its 2n - 1 coefficients in the basis (r, u), and so 
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from aadl_dist.distributed.collectives import Array
+
+
+class Slopes(NamedTuple):
+    """Inner products of the newest gradient and of the weight decay's term, λ times the weights."""
+
+    squared_gradient: float
+    loss: Array  # the gradient's, with each vector of the basis
+    penalty: Array  # likewise the decay term's
+
+    def is_uphill(self, direction: Array) -> bool:
+        with np.errstate(all="ignore"):
+            return is_uphill(float(self.loss @ direction), float(self.penalty @ direction))
 
 
 class Window:
@@ -21,7 +34,7 @@ class Window:
 
     def __init__(self, full_gram: Array, count: int) -> None:
         capacity = (len(full_gram) + 1) // 2
-        kept = [*range(capacity - count, capacity), *range(2 * capacity - count, 2 * capacity - 1)]
+        kept = newest_indices(capacity, count)
         self.gram = np.asfortranarray(full_gram if count == capacity else full_gram[kept][:, kept])
         basis = np.eye(len(kept))
         self.residuals, self.moves = basis[:count], basis[count:]
@@ -29,7 +42,7 @@ class Window:
 
     @cached_property
     def coherence(self) -> float:
-        """The newest residual's best cosine with an older one.
+        """The newest residual's largest cosine with an older one.
 
         Neighbours overlap through momentum and prove nothing, so they count only if alone.
         """
@@ -54,12 +67,22 @@ class Window:
         return float(self.products(left, right)) / lengths if lengths else 0.0
 
 
+def newest_indices(capacity: int, count: int) -> list[int]:
+    """Return where the newest `count` residuals and their moves lie in a full basis."""
+    return [*range(capacity - count, capacity), *range(2 * capacity - count, 2 * capacity - 1)]
+
+
+def is_uphill(loss_slope: float, penalty_slope: float) -> bool:
+    """Return whether the loss rises both with and without the weight decay's penalty."""
+    return loss_slope > 0 and loss_slope + penalty_slope > 0
+
+
 def merge_triangles(triangles: Iterable[Array]) -> Array:
-    """The R factor of a tall matrix, from those of its blocks of rows."""
+    """Return the R factor of a tall matrix, from those of its blocks of rows."""
     return np.asarray(np.linalg.qr(np.vstack(list(triangles)), mode="r"))
 
 
 def jump_to_mean(window: Window) -> Array:
-    """From the newest stored iterate to the mean of those in the window."""
+    """Return the jump from the newest stored iterate to the mean of those in the window."""
     count = len(window.residuals)
     return -np.arange(1, count) / count @ window.moves
