@@ -163,7 +163,7 @@ def test_the_stride_follows_growing_momentum_and_restarts_the_history():
     ],
 )
 def test_jumps_fall_on_the_scheduled_steps(options, expected):
-    run = Run(**options)
+    run = Run(safeguard=False, **options)
     assert [step for step in range(1, 21) if run.stats.jumps < run.train(1).stats.jumps] == expected
 
 

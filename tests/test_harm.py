@@ -120,7 +120,7 @@ def test_a_runaway_on_sorted_samples_backs_off_with_one_warning(kind):
     inputs = torch.stack([torch.linspace(-10, 10, 100), torch.ones(100)], dim=1)
     optimizer = accelerate(Adam([line], 0.01), kind, history_depth=5, store_each_nth=2)
     with pytest.warns(RuntimeWarning, match="runaway") as caught:
-        for sample in inputs.repeat(6, 1):
+        for sample in inputs.repeat(20, 1):
             line.grad = 2 * (sample @ (line.detach() - 1)) * sample
             optimizer.step()
     assert len(caught) == 1
@@ -139,11 +139,12 @@ def test_loaded_weights_are_kept_and_start_a_new_history(steps):
     assert descend(optimizer, weights, goal, curvature, 200) < plain(200)
 
 
-def test_a_proximal_step_is_accelerated_without_a_warning():
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_a_proximal_step_is_accelerated_without_a_warning(momentum):
     def distance(wrap):
         weights, goal, curvature = bowl(decades=2)
         weights.data.mul_(4)
-        optimizer, penalty = wrap(SGD([weights], 0.1)), 0.05
+        optimizer, penalty = wrap(SGD([weights], 0.1 * (1 - momentum), momentum)), 0.05
         for _ in range(600):
             descend(optimizer, weights, goal, curvature, 1)
             weights.data.copy_(torch.nn.functional.softshrink(weights.data, 0.1 * penalty))

@@ -30,6 +30,8 @@ ASSUMED_MOMENTUM = 0.99
 # A jump itself turns the next residual, so after one a lower cosine passes for smooth.
 GATE_AFTER_JUMP = 0.3
 UPHILL_PAUSE, UPHILL_WARNING, MOST_UPHILL = 2, 6, 16
+# More uphill jumps in a row than this follow a force that the gradient lacks, as a proximal step's.
+OSCILLATION = 2
 # Decoupled decay is fast if a step shrinks the weights by more than this times 1 - β₂.
 FAST_DECAY = 0.5
 
@@ -38,7 +40,7 @@ class AutoSafeguards(Safeguards):
     """Adds tests for noise, momentum, weight decay and games, which cannot be switched off."""
 
     least_residuals, is_cautious = 3, True
-    threatening = 0.5  # the test for noise already stops a runaway that feeds on it
+    warns_of_runaway = False  # it makes no jumps under noise, which is what feeds one
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -66,8 +68,11 @@ class AutoSafeguards(Safeguards):
         window, solution = evidence.window, None
         if (longest := turning.longest_jump(window, evidence.slopes, guard)) is None:
             jump, solution = solve(evidence, guard.radius)
-            # Where momentum oscillates, the residuals can point up a valley's wall.
-            if step.schedule.momentum and evidence.slopes.is_uphill(jump):
+            # Oscillating momentum can point a jump up a valley's wall. A loss trial would see that.
+            may_oscillate = step.schedule.momentum and not self.options.safeguard
+            is_uphill = may_oscillate and evidence.slopes.is_uphill(jump)
+            guard.uphill_jumps = guard.uphill_jumps + 1 if is_uphill else 0
+            if 0 < guard.uphill_jumps <= OSCILLATION:
                 return Decision("uphill", regime, solution=solution)
         elif longest >= SHORTEST_PROBE:
             guard.radius = min(guard.radius, longest)

@@ -70,6 +70,7 @@ class Guard:
     noisy: int = 0  # attempts in a row, up to LONG_NOISE
     uphill: int = 0  # rises with intervals that end uphill, and falls with the others
     turning: float = 0  # likewise, for jumps after which the path curls
+    uphill_jumps: int = 0  # proposed in a row
 
     @property
     def is_in_long_noise(self) -> bool:

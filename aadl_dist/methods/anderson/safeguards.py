@@ -29,10 +29,12 @@ LONGEST_JUMP = 1e36
 # A cosine with the residual. It is below 0 because a game's solution lies at a right angle to it.
 BACKWARDS = -0.1
 FAULTS_TO_WARN = 3
+# A rejected jump counts towards the warning from this share of the run's largest gradient.
+THREATENING = 0.05
 
 RUNAWAY_WARNING = (
     "aadl_dist: several jumps have raised the loss, so they were taken back, and jumps now pause "
-    "for longer each time. The likely cause is noise in the gradients. Raise store_each_nth or the "
+    "for longer each time. Noise in the gradients can feed a runaway. Raise store_each_nth or the "
     "batch size, or pass acceleration_type='identity', which makes no jumps."
 )
 ERASED_WARNING = (
@@ -70,8 +72,7 @@ class Safeguards:
     least_residuals = 2
     # Whether jumps spare entries whose gradient is 0, and stop short of 0 and ±1.
     is_cautious: ClassVar[bool] = False
-    # A rejected jump counts towards the warning from this share of the run's largest gradient.
-    threatening: ClassVar[float] = 0.05
+    warns_of_runaway: ClassVar[bool] = True
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -227,7 +228,8 @@ class Safeguards:
         step.publish()
         guard.shrink()
         guard.strike("runaway", step.schedule.stored)
-        if guard.threats >= FAULTS_TO_WARN and guard.strikes > 2:  # not if most jumps are kept
+        # Strikes are forgiven, so there is no warning while most jumps are kept.
+        if self.warns_of_runaway and guard.threats >= FAULTS_TO_WARN and guard.strikes > 2:
             step.warn_once(RUNAWAY_WARNING)
         step.restart_average()
         step.count("taken_back", "runaway")
@@ -248,7 +250,7 @@ class Safeguards:
             return
         # Going back would lose whatever someone has written since.
         if step.ranks.all_gather([history.holds_jump(step.buckets)]).all():
-            is_mild = math.sqrt(end.squared_gradient) < self.threatening * guard.steepest
+            is_mild = math.sqrt(end.squared_gradient) < THREATENING * guard.steepest
             guard.threats += not (is_mild and math.isfinite(loss or 0))
             if guard.suspects_barrier(end):  # it could be anywhere along the jump
                 guard.radius = LEAST_RADIUS
