@@ -127,7 +127,9 @@ def test_it_backs_off_where_even_the_plain_step_leaves_the_domain(raises):
 def test_a_failure_gives_the_best_point_and_the_reason(g, options, words):
     result = fixed_point(g, ZEROS, **options)
     assert not result.converged and words in result.message and "best point" in result.message
-    assert (g(result.x) - result.x).norm() == pytest.approx(min(result.residual_norms), rel=1e-9, abs=0)
+    assert (g(result.x) - result.x).norm() == pytest.approx(
+        min(result.residual_norms), rel=1e-9, abs=0
+    )
 
 
 def test_the_start_may_be_a_solution_or_outside_the_domain():

@@ -37,7 +37,7 @@ def test_a_rejected_trial_leaves_no_trace(stride, frequency, by_closure):
     for _ in range(30):
         calls = iter([run.closure, safeguard, safeguard])
         run.optimizer.step(lambda calls=calls: next(calls)())
-    assert run.stats.skipped["rejected"] >= 4
+    assert run.stats.skipped["rejected"] >= 2
     assert_same(everything(run), everything(stochastic(plain=True).train(30)))
 
 

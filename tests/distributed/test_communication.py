@@ -110,7 +110,7 @@ def test_all_ranks_show_the_solve_of_one_process():
         found = build("fsdp2", acceleration_type="anderson", history_depth=4).train(10).stats
         return [*found.coefficients, found.residual_norm, found.condition_number]
 
-    alone = Run(acceleration_type="anderson", history_depth=4).train(10).stats
+    alone = build(acceleration_type="anderson", history_depth=4).train(10).stats
     first, second = run_on_ranks(2, job)
     assert first == second and len(first) > 2
     assert first == pytest.approx(

@@ -62,7 +62,8 @@ class Ring:
         scratch, kept = self._scratch(), self._scratch()
         wide_ring = self._ring_reader()
         products = self._partial_sums(2, len(self.rows))
-        sums = self._partial_sums(2, len(self.rows) + 2)  # `slopes`, and a flag for zero gradients
+        # The rows of `slopes` that are asked for, and a last column to flag gradients of 0.
+        sums = self._partial_sums(1 + with_weights, len(self.rows) + 2)
         # Replicas must agree on them, which their terms of a sum need not.
         finds_held &= has_gradient and not any(s.has_partial_gradient for s in self.bucket.shards)
         moving = []
@@ -93,7 +94,7 @@ class Ring:
             _multiply(ring, rows, products[index])
         self._set_gram(rows, products)
         found = sums.numpy(force=True)
-        self.slopes = _total(found[:, :, :-1])
+        self.slopes[: 1 + with_weights] = _total(found[:, :, :-1])
         self._moving = {i: mask for i, mask in enumerate(moving) if not found[i, 0, -1]}
 
     def end_of_jump(self, row: int, with_weights: bool) -> Array:

@@ -134,7 +134,7 @@ def _checked(leaf: Any) -> Tensor:
         raise TypeError(f"x0 must be dense and hold values, got {leaf.layout} on {leaf.device}")
     if isinstance(leaf, DTensor):
         whole = [Replicate() if each.is_partial() else each for each in leaf.placements]
-        return leaf.detach().redistribute(placements=whole)
+        return leaf.redistribute(placements=whole).detach()
     return leaf.detach()
 
 
