@@ -26,20 +26,19 @@ SKIP_CAUSES = {
 }
 
 OBSTACLES = {
-    "no_matrix": "vectors or scalars, such as biases",
+    "no_matrix": "vectors or scalars, such as biases, or less than a row of a matrix",
     "exempt": "their group sets 'precondition' to False",
     "unknown_optimizer": "the optimizer's step is not known to be a direction plus a weight decay; "
     "if it is one, set 'precondition' to True in the group",
     "written": "the loop writes them, as a projection does",
     "sparse": "their gradients are sparse",
     "manifold": "they lie on a manifold",
-    "flat_shard": "their shard is flat",
 }
 
 REGIMES = {
     "starting": "Too few stored iterates to tell yet.",
     "smooth": "The path is smooth, so jumps are being made. Compare with a plain run for the gain.",
-    "noisy": "Successive residuals disagree, as on mini-batches or after convergence.",
+    "noisy": "The path is too noisy for Anderson jumps, as on mini-batches or after convergence.",
     "coasting": "Momentum outlasts the sampling interval, so jumps pause. Raise store_each_nth.",
     "turning": "The weights circle, as in a game, where jumps would spiral outwards.",
     "runaway": "Jumps raised the loss, so they were taken back and are made more rarely.",
@@ -65,7 +64,7 @@ class Stats:
 
     Attributes:
         steps: Steps that the optimizer has taken.
-        jumps: Extrapolations that were made, including any that were taken back later.
+        jumps: Moves that were made, including preconditioned steps and any taken back later.
         averages: Times that `average=True` replaced the weights by their recent mean.
         skipped: Attempts that made no jump, or whose jump was taken back, by cause.
         regime: What the method found at its newest attempt.

@@ -23,6 +23,8 @@ from benchmarks import (
     quasi_newton_cost,
     realistic,
     reporting,
+    scaling,
+    shards,
     smooth,
     steadiness,
 )
@@ -39,6 +41,8 @@ SUITES = (
     "cost",
     "steadiness",
     "realistic",
+    "shards",
+    "scaling",
 )
 TASKS = [*noisy_training.TASKS, *(name for tasks in harm.SUITES.values() for name in tasks)]
 SEEDS = 3
@@ -53,7 +57,7 @@ def main() -> None:
         choices=TASKS,
         default=TASKS,
         metavar="TASK",
-        help="limits the noisy, realistic, steadiness, averaging and harm suites to some of: "
+        help="limits the noisy, shards, realistic, steadiness, averaging and harm suites to some of: "
         + "; ".join(TASKS),
     )
     parser.add_argument(
@@ -122,6 +126,8 @@ def main() -> None:
         "harm": lambda: harm.run(seeds, args.workers, args.tasks),
         "noisy": lambda: noisy.run(args.output, seeds, args.workers, roots, args.tasks),
         "realistic": lambda: realistic.run(args.output, seeds, args.workers, roots, args.tasks),
+        "shards": lambda: shards.run(args.output, seeds, args.workers, roots, args.tasks),
+        "scaling": scaling.run,
         "steadiness": lambda: steadiness.run(
             args.output, many_seeds, args.workers, roots, args.tasks, args.acceleration_types
         ),

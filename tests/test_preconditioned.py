@@ -78,6 +78,19 @@ def test_the_relaxation_rises_on_a_straight_path_and_a_surge_cuts_it_at_once():
     assert [stretch(10**n) for n in range(1, 9)][-1] < 1.001
 
 
+def test_the_relaxation_stays_down_while_the_weights_swing_round_a_drift():
+    def relaxation(swing):
+        torch.manual_seed(0)
+        weight, (drift, axis) = torch.zeros(8, 8, requires_grad=True), torch.randn(2, 8, 8)
+        optimizer = accelerate(torch.optim.SGD([weight], 0.01), **KIND)
+        for step in range(400):
+            weight.grad = drift + swing * np.sin(step * np.pi / 20) * axis + torch.randn(8, 8)
+            optimizer.step()
+        return stats(optimizer).relaxation
+
+    assert (relaxation(0), relaxation(30)) == (4, 1)
+
+
 AWKWARD = {
     "complex": lambda: torch.randn(6, 5, dtype=torch.complex64),
     "channels last": lambda: torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last),

@@ -24,7 +24,7 @@ class Exchange:
         self.collectives = collectives = topology.collectives if topology else Collectives()
         self.alone, self.is_first = collectives.alone, collectives.is_first
         self.rank, self.all_gather = collectives.rank, collectives.all_gather
-        self.train_apart = is_local_sgd and not self.alone  # at a sync of local SGD
+        self.is_local_sgd = is_local_sgd and not self.alone  # at a sync of local SGD
         self.is_one_replica = is_one_replica  # of local SGD, between two syncs
         # Over the ranks that hold the same shard in the replicas of local SGD.
         self.mean = (topology.counterparts if topology else collectives).mean

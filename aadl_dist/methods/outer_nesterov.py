@@ -62,7 +62,7 @@ class OuterNesterov(Method):
             self.state = Outer()
         else:
             # The replicas of local SGD must come out equal, whatever their gradients and past.
-            are_alike = not ranks.train_apart or ranks.replicas_agree(rows)
+            are_alike = not ranks.is_local_sgd or ranks.replicas_agree(rows)
             failure = step.try_move(
                 lambda: _move(step, ranks, lr, momentum, are_alike), lambda: self._undo(buckets)
             )
@@ -73,9 +73,9 @@ class OuterNesterov(Method):
 
     def _settings(self, ranks: Exchange) -> tuple[float, float]:
         """Return the outer learning rate and momentum for this sync."""
-        lr, momentum = UNDER_LOCAL_SGD if ranks.train_apart else OTHERWISE
+        lr, momentum = UNDER_LOCAL_SGD if ranks.is_local_sgd else OTHERWISE
         given_lr, given = self.options.outer_lr, self.options.outer_momentum
-        if ranks.train_apart and given_lr is None and given is None:
+        if ranks.is_local_sgd and given_lr is None and given is None:
             evidence = self.state.syncs * (ranks.replicas - 1)
             share = min(evidence / (evidence + WARM_UP) / momentum, 1)
             return 1 + share * (lr - 1), share * momentum
@@ -112,7 +112,7 @@ def _summary(buckets: Sequence[Bucket], ranks: Exchange, lr: float, momentum: fl
 
 def _move(step: Context, ranks: Exchange, lr: float, momentum: float, are_alike: bool) -> None:
     """Take the outer step, and leave the weights from before it in the anchor for `_undo`."""
-    is_held = step.held_still(by_gradient=not ranks.train_apart)
+    is_held = step.held_still(by_gradient=not ranks.is_local_sgd)
     for bucket in step.vectors.filled:
         weights, held = bucket.weights(), list(map(is_held, bucket.shards))
         for chunk in bucket.chunks:

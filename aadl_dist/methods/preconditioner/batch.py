@@ -18,7 +18,7 @@ CHANGES = 4  # that the factors learn from at a refresh
 STEP_NAMES = [f"step{row}" for row in range(CHANGES)]
 CONTAINER_NAMES = ["row_covariance", "column_covariance", "notes", *STEP_NAMES]
 ITERATES, ENTRIES = 4, 1024  # that the relaxation samples of each weight
-SAMPLES = ITERATES + 1  # the last is of the newest stored iterate
+SAMPLES = ITERATES + 3  # with those at the last two refreshes, and at the newest stored iterate
 # A loop that writes a weight may be projecting it, and a whitened step would then end at another
 # point. So the optimizer's own steps stand, until this many have passed without a write.
 PAUSE = 50
@@ -83,7 +83,8 @@ class Batch:
         numbers = self._zero.new_zeros(count, len(Notes._fields))
         self.notes = Notes(*numbers[:, :, None, None].unbind(1))
         samples = self._zero.new_zeros(count, SAMPLES, entries)
-        self.iterates, self._stored = samples[:, :ITERATES], samples[:, ITERATES]
+        self.iterates, self._recent = samples[:, :ITERATES], samples[:, ITERATES:-1]
+        self._stored = samples[:, -1]
         self._start: Tensor | None = None
         self._kept: float | Tensor = 1.0  # the share of the weights that their decay leaves
         for index, plan in enumerate(plans):
@@ -197,10 +198,16 @@ class Batch:
         scale = torch.minimum(notes.usual_step / notes.usual_whitened, ratio)
         return scale, trust.masked_fill_(notes.pause > 0, 0)
 
-    def sample_weights(self) -> None:
-        """Add a sample of the current weights to the relaxation's iterates, and drop the oldest."""
-        self.iterates.copy_(self.iterates.roll(-1, 1))
-        self.iterates[:, -1] = self._sample(self._weights())
+    def sample_weights(self, is_iterate: bool) -> Tensor:
+        """Sample the weights at a refresh, and return the samples of the last three refreshes.
+
+        If `is_iterate`, the sample also displaces the oldest of the relaxation's iterates.
+        """
+        recent = torch.cat([self._recent, self._sample(self._weights())[:, None]], 1)
+        self._recent.copy_(recent[:, 1:])
+        if is_iterate:
+            self.iterates.copy_(torch.cat([self.iterates[:, 1:], recent[:, -1:]], 1))
+        return recent
 
     def _sample(self, weights: Tensor) -> Tensor:
         return sample_of(weights, self.iterates.shape[2])

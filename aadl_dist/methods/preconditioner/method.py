@@ -190,11 +190,9 @@ class Preconditioner(Method):
         is_due = relaxation.is_due(step.number, REFRESH_PERIOD)
         mine, numbers = np.zeros(BATCHES + 1), []
         for batch in batches.filled:
-            if is_due:
-                batch.sample_weights()
             surges = batch.notes.surges
             others = torch.stack([surges.max(), lengths.get(batch, surges.new_zeros(()))])
-            numbers.append(torch.cat([evidence_of(batch), others]))
+            numbers.append(torch.cat([evidence_of(batch, is_due), others]))
             surges.zero_()
         read = torch.stack([n.to(numbers[0]) for n in numbers]).tolist() if numbers else []
         for batch, (*evidence, surged, length) in zip(batches.filled, read, strict=True):
@@ -203,9 +201,7 @@ class Preconditioner(Method):
             mine[SURGES] = max(mine[SURGES], surged)
         rows = step.ranks.all_gather(mine)
         relaxation.back_off(float(rows[:, SURGES].max()))
-        if is_due:
-            relaxation.sampled_at = step.number
-            relaxation.update(rows[:, :EVIDENCE].sum(0), step.learning_rate_share)
+        relaxation.update(rows[:, :EVIDENCE].sum(0), step.number, is_due, step.learning_rate_share)
         length = math.sqrt(rows[:, SQUARED_LENGTH].sum())
         self.state.length = length if math.isfinite(length) else 0.0
         self.state.has_factors = bool(rows[:, BATCHES].any())

@@ -22,7 +22,10 @@ LEAK = 0.1  # towards 1, or a faint agreement would drive a long run to the limi
 # Iterates lie this share of the steps so far apart, so the length of the run does not matter.
 SPACING = 0.2
 BACK_OFF = 0.8  # at each step at which most gradients surge
-EVIDENCE = 3  # numbers
+# Below this cosine between the last two refresh periods, the weights swing to and fro, as the
+# players of a GAN do. Longer steps would widen the swings, which far-apart iterates do not show.
+SWING = -0.1
+EVIDENCE = 4  # numbers
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Relaxation:
 
     factor: float = 1.0
     sampled_at: int = 0  # the step of the newest iterate
+    has_swung: bool = False  # since that iterate
 
     def is_due(self, step: int, refresh_period: int) -> bool:
         """Return whether the refresh at this step should sample another iterate."""
@@ -45,30 +49,39 @@ class Relaxation:
         """Reduce the factor for this many steps at which the gradients surged."""
         self.factor = max(self.factor * BACK_OFF**surges, 1.0)
 
-    def update(self, evidence: Array, learning_rate_share: float) -> None:
-        """Adjust the factor, given the sum of `evidence_of` over all batches and ranks."""
-        matrices, agreement, zigzag = evidence.tolist()
-        if not matrices:
-            return
-        # Long residuals hide a zigzag of single steps, as under RMSprop.
-        change = (agreement + min(zigzag, 0.0)) / matrices - LEAK * math.log(self.factor)
-        if learning_rate_share < 0.5:  # it must not undo the user's decay
-            change = min(change, 0.0)
+    def update(self, evidence: Array, step: int, is_due: bool, learning_rate_share: float) -> None:
+        """Adjust the factor at a refresh, given the sum of `evidence_of` over all ranks."""
+        matrices, *sums = evidence.tolist()
+        agreement, zigzag, swing = (total / (matrices or 1) for total in sums)
+        change = swing if swing < SWING else 0.0
+        self.has_swung |= change < 0
+        if is_due:
+            # Long residuals hide a zigzag of single steps, as under RMSprop.
+            trend = agreement + min(zigzag, 0.0) - LEAK * math.log(self.factor)
+            # It must not undo the user's decay of the learning rate.
+            may_rise = learning_rate_share >= 0.5 and not self.has_swung
+            change += trend if may_rise else min(trend, 0.0)
+            self.sampled_at, self.has_swung = step, swing < SWING
         self.factor = min(max(self.factor * math.exp(GAIN * change), 1.0), LARGEST)
 
 
-def evidence_of(batch: Batch) -> Tensor:
-    """Return the number of matrices that have moved, and two sums of cosines over them.
+def evidence_of(batch: Batch, is_due: bool) -> Tensor:
+    """Sample the weights. Return the number of matrices that have moved, and three sums over them.
 
-    The first is of the cosines between residuals, and the second of those between successive steps.
+    The sums are of the cosines between residuals, between steps, and between refresh periods.
     """
+    swings = _cosines(*batch.sample_weights(is_due).diff(dim=1).unbind(1))
     # The residual in between is left out, because momentum correlates neighbours.
     older, _, newest = batch.iterates.diff(dim=1).unbind(1)
-    older, newest = (r / r.norm(dim=1, keepdim=True).add_(TINY) for r in (older, newest))
-    cosines = torch.linalg.vecdot(older, newest).nan_to_num_(0.0, 0.0, 0.0)
+    cosines = _cosines(older, newest)
     counts = batch.iterates[:, 0].any(1) & (cosines != 0) & (batch.notes.pause.flatten() == 0)
-    terms = torch.stack([torch.ones_like(cosines), cosines, batch.notes.cosine.flatten()])
+    terms = torch.stack([torch.ones_like(cosines), cosines, batch.notes.cosine.flatten(), swings])
     return terms.mul_(counts).sum(1)
+
+
+def _cosines(*pair: Tensor) -> Tensor:
+    units = (rows / rows.norm(dim=1, keepdim=True).add_(TINY) for rows in pair)
+    return torch.linalg.vecdot(*units).nan_to_num_(0.0, 0.0, 0.0)
 
 
 def count_surges(votes: Sequence[tuple[Batch, Tensor]]) -> None:
