@@ -49,7 +49,7 @@ class Evidence:
     def __init__(self, rows: Array, capacity: int) -> None:
         self.capacity, size = capacity, 2 * capacity - 1
         gram_begins = ARRAYS + 1 + 2 * size
-        self._matrices, sums = rows[:, gram_begins:], rows.sum(0)
+        self.matrices, sums = rows[:, gram_begins:], rows.sum(0)
         self.is_finite = bool(rows[:, IS_FINITE].all())
         self.precision = float(rows[:, PRECISION].max())
         self.groups = int(rows[:, GROUPS].max())
@@ -60,15 +60,11 @@ class Evidence:
         products = sums[ARRAYS + 1 : gram_begins].reshape(2, size)
         self.slopes = Slopes(float(sums[ARRAYS]), *products[:, newest_indices(capacity, count)])
 
-    @property
-    def histories_differ(self) -> bool:
-        return bool((self._matrices != self._matrices[0]).any())
-
     @cached_property
     def factor(self) -> Array:
         """The R factor of the whole residuals, or an empty matrix if the ranks sent none."""
         width = self.capacity
-        stacked = self._matrices[:, (2 * width - 1) ** 2 :].reshape(-1, width)
+        stacked = self.matrices[:, (2 * width - 1) ** 2 :].reshape(-1, width)
         merged = merge_triangles([stacked]) if len(stacked) > width else stacked
         return merged[:, -len(self.window.residuals) :]
 

@@ -183,8 +183,8 @@ class Safeguards:
     ) -> str | None:
         """Return why the jump did not stay, or None if it did."""
         # The replicas of local SGD must come out equal, whatever their gradients and histories.
-        is_local_sgd = step.sync_ranks.is_local_sgd
-        mean = step.sync_ranks.mean if is_local_sgd and evidence.histories_differ else None
+        ranks, is_local_sgd = step.sync_ranks, step.sync_ranks.is_local_sgd
+        mean = ranks.mean if is_local_sgd and not ranks.replicas_agree(evidence.matrices) else None
         is_frozen = step.held_still(by_gradient=not is_local_sgd)
         left_out = self.groups_left_out(step, evidence, decision, history)
 
