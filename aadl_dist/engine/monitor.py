@@ -6,9 +6,10 @@ from what the steps do. Nothing is read from a device until a verdict is asked f
 
 import math
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,7 +60,7 @@ class Monitor:
         self.excuse_writes()
 
     def excuse_writes(self) -> None:
-        """Those so far are known."""
+        """Count the writes so far as our own."""
         self._known_version = self._version()
 
     def sample_before_step(self) -> None:
@@ -74,18 +75,21 @@ class Monitor:
             self._findings, self._samples = self._judge(self._samples), self._samples[-1:]
 
     def take_verdict(self) -> Findings:
-        """Within a step. `replaced` tells of the time since the last verdict."""
+        """Return the findings within a step. `replaced` covers the time since the last call."""
         findings = self._judge(self._samples)
         self._findings, self._samples = replace(findings, replaced=False), self._samples[-1:] * 2
         return findings
 
     def findings(self, up_to_now: bool = True) -> Findings:
-        """Between steps, and otherwise up to the last one's end. It changes nothing."""
+        """Return the findings up to now, or up to the end of the last step. Nothing changes."""
         is_between = len(self._samples) % 2 == 1
         return self._judge(self._samples + ([self._sample()] if up_to_now and is_between else []))
 
     def is_trained_without_us(self) -> bool:
-        """Between steps. Fused kernels and writes to `.data` raise no version."""
+        """Return whether something else has trained the weights since the last step.
+
+        Fused kernels and writes to `.data` raise no version, so the values are compared too.
+        """
         writes, now = self._version() - self._known_version, self._sample()
         if self._initial is not None:
             has_changed = now.shape == self._initial.shape and not now.equal(self._initial.to(now))
@@ -94,15 +98,25 @@ class Monitor:
             return False
         return bool(now.dist(self._samples[-1].to(now)) > SEVERAL_STEPS * self.findings(False).path)
 
+    @np.errstate(all="ignore")
     def _judge(self, samples: list[Tensor]) -> Findings:
-        path, replaced, driven = astuple(self._findings)
+        path, replaced, driven = self._findings.path, self._findings.replaced, self._findings.driven
         if len(samples) < 2:
             return self._findings
-        moves = torch.stack([sample.to(samples[-1]) for sample in samples]).diff(dim=0)
+        if any(sample.device != samples[-1].device for sample in samples):
+            samples = [sample.cpu() for sample in samples]
+        # On the host, where so few numbers take a third of the time.
+        stacked = torch.stack(samples).cpu()
+        values = (
+            (torch.view_as_real(stacked).flatten(1) if stacked.is_complex() else stacked)
+            .double()
+            .numpy()
+        )
+        moves = values[1:] - values[:-1]
         # A clamp leaves each entry between its places before and after the step.
         back, writes = -moves[1:-1:2], moves[2::2]
-        beyond = writes - writes.clamp(back.clamp(max=0), back.clamp(min=0))
-        norms = torch.linalg.vector_norm(torch.cat([moves, beyond]), dim=1).tolist()
+        beyond = writes - np.minimum(np.maximum(writes, np.minimum(back, 0)), np.maximum(back, 0))
+        norms = np.sqrt(np.square(np.concatenate([moves, beyond])).sum(1)).tolist()
         lengths, excesses = norms[: len(moves)], [0.0, *norms[len(moves) :]]
         for write, excess, step in zip_longest(lengths[::2], excesses, lengths[1::2]):
             is_repair = math.isnan(write) and step is not None and math.isfinite(step)
@@ -115,7 +129,9 @@ class Monitor:
         return Findings(path, replaced, driven)
 
     def _version(self) -> int:
-        return self._parameters[0]._version if self._parameters else 0
+        """Return the count of in-place writes to one weight. Inference tensors keep none."""
+        first = self._parameters[0] if self._parameters else None
+        return 0 if first is None or first.is_inference() else first._version
 
     def _sample(self) -> Tensor:
         weights = [p if type(p) is nn.Parameter else local_tensor(p) for p in self._parameters]
