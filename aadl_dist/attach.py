@@ -18,7 +18,7 @@ from aadl_dist.distributed.layouts.base import Update
 from aadl_dist.distributed.layouts.deepspeed import under_deepspeed
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.engine.step import Closure, begin_step
-from aadl_dist.engine.takeover import Takeover
+from aadl_dist.engine.takeover import ScalerHook, Takeover
 from aadl_dist.methods.presets import slots_for
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
@@ -43,12 +43,16 @@ class Attachment:
         self._hooks = Hooks(self.run, self.ledger)
         self._first_parameters: object = None  # the first group's list, which DeepSpeed replaces
         self.takeover = Takeover(optimizer, layout.stepper, self)
+        if not (self.run.slots.has_average or hasattr(optimizer, ScalerHook.ATTRIBUTE)):
+            vars(optimizer)[ScalerHook.ATTRIBUTE] = ScalerHook(optimizer, self.judges_overflow)
         reduce = functools.partial(_reduce, weakref.ref(optimizer))
         vars(optimizer).update({ATTRIBUTE: self, "__reduce_ex__": reduce})
 
     def remove(self, optimizer: Optimizer) -> None:
         self._hooks.remove()
         self.takeover.remove(optimizer)
+        if isinstance(vars(optimizer).get(ScalerHook.ATTRIBUTE), ScalerHook):
+            del vars(optimizer)[ScalerHook.ATTRIBUTE]
         del vars(optimizer)[ATTRIBUTE], vars(optimizer)["__reduce_ex__"]
 
     def begin_step(self, closure: Closure) -> Update | None:
@@ -67,6 +71,9 @@ class Attachment:
         if update is not None:
             update.after()
 
+    def judges_overflow(self) -> bool:
+        return any(method.judges_overflow for method in self.run.acting)
+
     def survives(self, error: Exception) -> bool:
         """Return whether this error of the closure's counts as a loss of NaN, with no gradient."""
         if not any(method.survives(error) for method in self.run.acting):
@@ -77,7 +84,7 @@ class Attachment:
 
 
 def unwrap(optimizer: Any) -> tuple[Optimizer, list[Any]]:
-    """The torch optimizer, and Accelerate's, DeepSpeed's or Lightning's wrappers round it."""
+    """Return the torch optimizer, and Accelerate's, DeepSpeed's or Lightning's wrappers of it."""
     wrappers = []
     while True:
         packages = {cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__}
@@ -99,7 +106,7 @@ def attachment_of(optimizer: Optimizer) -> Attachment | None:
 
 
 def refresh_cached_step(wrapper: Any) -> None:
-    """With a scaler, Accelerate's wrapper caches `step` and would put the old one back."""
+    """Renew the `step` that Accelerate's wrapper caches with a scaler, and would put back."""
     if "_optimizer_original_step_method" in vars(wrapper):
         step = wrapper._optimizer_original_step_method = wrapper.optimizer.step
         patch = sys.modules["accelerate.optimizer"].patch_optimizer_step
@@ -107,7 +114,7 @@ def refresh_cached_step(wrapper: Any) -> None:
 
 
 def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
-    """`Optimizer.__getstate__` drops attributes, so a copy would silently stop accelerating."""
+    """Pickle the optimizer with its acceleration, which `Optimizer.__getstate__` would drop."""
     optimizer = reference()
     attached = vars(optimizer)[ATTRIBUTE]
     options = attached.run.options
@@ -125,13 +132,17 @@ def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
                 "save its state_dict(), or call remove_acceleration() first"
             )
     ours = (ATTRIBUTE, "step", "__reduce_ex__", "state_dict", "load_state_dict")
-    state = {key: value for key, value in optimizer.__getstate__().items() if key not in ours}
+    state = {
+        key: value
+        for key, value in optimizer.__getstate__().items()
+        if key not in ours and not isinstance(value, ScalerHook)
+    }
     saved = save_everything(attached.run, attached.ledger)
     return revive, (type(optimizer),), (state, options.as_dict(), saved)
 
 
 def revive(cls: Any) -> Any:
-    """An empty optimizer that accelerates itself once its state arrives.
+    """Return an empty optimizer that accelerates itself once its state arrives.
 
     Pickles name this function, so it must keep its name and module. The state comes in a second
     stage because it may refer back to the optimizer, through `model`.

@@ -16,7 +16,7 @@ DECOUPLING_FLAGS = ("decoupled_weight_decay", "weight_decouple", "adam_w_mode", 
 
 
 def gradient_factor(optimizer: optim.Optimizer, group: dict[str, Any]) -> float:
-    """Turns `.grad` into that of what is minimised. A fused optimizer unscales it by itself."""
+    """Return the factor from `.grad` to the objective's gradient, for `maximize` and a scaler."""
     return (-1 if group.get("maximize") else 1) / float(getattr(optimizer, "grad_scale", None) or 1)
 
 
@@ -25,7 +25,7 @@ def weight_decay(group: dict[str, Any]) -> float:
 
 
 def decay_is_coupled(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
-    """Whether it is added to the gradient, and so is a penalty on the loss."""
+    """Return whether the weight decay is added to the gradient, and so is a penalty on the loss."""
     for flag in DECOUPLING_FLAGS:
         if (decoupled := group.get(flag, getattr(optimizer, flag, None))) is not None:
             return not decoupled
@@ -40,7 +40,7 @@ def decoupled_decay(optimizer: optim.Optimizer, group: dict[str, Any]) -> Any:
 
 
 def minimised_loss(loss: Any, groups: list[dict[str, Any]]) -> float | None:
-    """What a closure returned, if it is one number that all groups push the same way."""
+    """Return the objective's value, or None unless `loss` is one number with one sign for all."""
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
         loss = local_tensor(loss).item()
     signs = {-1 if group.get("maximize") else 1 for group in groups}

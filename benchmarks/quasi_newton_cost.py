@@ -11,14 +11,14 @@ import torchvision
 from torch import Tensor
 
 from aadl_dist import accelerate, stats
-from aadl_dist.methods.quasi_newton.guess import REFRESH
+from aadl_dist.methods.quasi_newton.initial import REFRESH
 from benchmarks.cost import MMAP_THRESHOLD, Shapes, memory, reset_peak
 from benchmarks.ranks import run_on_ranks
 from benchmarks.reporting import Row
 
 PAIRS = 100
-# By then the guess is refreshed once in each period.
-SETTLED = REFRESH**2 + 8
+# By then the initial inverse Hessian is refreshed once in each period.
+SETTLED = 5 * REFRESH
 
 
 class Quadratic:

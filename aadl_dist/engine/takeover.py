@@ -5,12 +5,14 @@ engine's step, and a post-hook that is kept first ends it.
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from aadl_dist.distributed.layouts.base import Update
@@ -24,6 +26,31 @@ class Listener(Protocol):
     def end_step(self, update: Update | None) -> None: ...
 
     def survives(self, error: Exception) -> bool: ...
+
+
+class ScalerHook:
+    """Steps the optimizer where `GradScaler` would skip it, if a method has to see the overflow.
+
+    A move to where the gradient is NaN would otherwise stand for ever. The scaler has no hooks, but
+    its `step` tests the truth of this attribute of the optimizer. Setting it to True would stop
+    Lightning from unscaling and clipping, so this object is false, and acts when it is tested.
+    """
+
+    ATTRIBUTE = "_step_supports_amp_scaling"
+
+    def __init__(self, optimizer: Optimizer, is_needed: Callable[[], bool]) -> None:
+        self._optimizer, self._is_needed = weakref.ref(optimizer), weakref.WeakMethod(is_needed)
+
+    def __bool__(self) -> bool:
+        optimizer, is_needed = self._optimizer(), self._is_needed()
+        scaler = sys._getframe(1).f_locals.get("self")
+        if optimizer and is_needed and isinstance(scaler, torch.amp.GradScaler) and is_needed():
+            record = scaler._per_optimizer_states[id(optimizer)]
+            if record["stage"] is OptState.READY:
+                scaler.unscale_(optimizer)
+            if any(record["found_inf_per_device"].values()):
+                optimizer.step()
+        return False
 
 
 @dataclass

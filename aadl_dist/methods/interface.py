@@ -165,6 +165,11 @@ class Method:
         """Whether the model holds a point that is yet to be judged, and not the vector shown."""
         return False
 
+    @property
+    def judges_overflow(self) -> bool:
+        """Whether it must see a step that `GradScaler` would skip, to take its own move back."""
+        return False
+
     def survives(self, error: Exception) -> bool:
         """Return whether this error of the closure's is to count as a loss of NaN."""
         return False

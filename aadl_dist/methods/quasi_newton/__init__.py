@@ -1,4 +1,4 @@
-"""For deterministic losses. `method` has the step, and each other file can be read alone.
+"""A BFGS method for deterministic losses. `method` has the step, and `solver` its decisions.
 
 x₀, g₀   the accepted point, and the gradient there
 d, α     the direction and the step length: the next trial point is x₀ + α d

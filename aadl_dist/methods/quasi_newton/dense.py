@@ -21,7 +21,9 @@ from aadl_dist.storage.shards import Shard, part_of, whole_shape
 
 # With fewer weights, the full rule swells H at each step and overshoots in curved valleys.
 BROYDEN_FROM = 100
-TRUST_IN_UNITS = 5.0  # the weight of that belief, in squared logarithms
+# A few pairs cannot correct the initial scale of a larger matrix, so each may shrink all of it.
+SHRINKING_FROM, MOST_SHRINK = 30, 1.3
+TRUST_IN_UNITS = 5.0  # the prior weight of the units in `scales_of`, in squared logarithms
 
 
 @dataclass
@@ -37,14 +39,14 @@ class Dense:
     def times(self, vector: Array) -> Array:
         return dspmv(len(vector), self.scale, self.triangle, vector)
 
-    def learn(self, s: Array, y: Array, s_b_s: float | None) -> None:
-        """`s_b_s` is s · H⁻¹ s. Without it, the rule is plain BFGS."""
+    def learn(self, s: Array, y: Array, s_b_s: float | None, is_whitened: bool = False) -> None:
+        """Update H by a pair. `s_b_s` is s · H⁻¹ s, without which the rule is plain BFGS."""
         size, sy, hy = len(s), float(s @ y), self.times(y)
         yhy, shrink, phi = float(y @ hy), 1.0, 1.0
         if not (0 < sy < math.inf and 0 < yhy < math.inf):
             return
         if s_b_s is not None and s_b_s > 0:
-            shrink, phi = _self_scaling(s_b_s / sy, yhy / sy, size)
+            shrink, phi = _self_scaling(s_b_s / sy, yhy / sy, size, is_whitened)
         # H <- (H - hy hyᵀ / yhy + phi yhy v vᵀ) / shrink + s sᵀ / sy, with v = s / sy - hy / yhy
         along_s = (phi * yhy / sy + shrink) / sy
         half = (along_s / 2 * s - phi / sy * hy) / self.scale
@@ -56,8 +58,10 @@ class Dense:
             self.triangle, self.scale = self.triangle * self.scale, 1.0
 
 
-def _self_scaling(b: float, h: float, size: int) -> tuple[float, float]:
-    """By how much H is divided, and its place in Broyden's family, where 1 is BFGS."""
+def _self_scaling(b: float, h: float, size: int, is_whitened: bool) -> tuple[float, float]:
+    """Return the divisor of H, and the parameter of Broyden's family, in which 1 is BFGS."""
+    if size >= SHRINKING_FROM and not is_whitened:
+        return min(MOST_SHRINK, 1 / b), 1.0
     if size < BROYDEN_FROM or not 1e-12 < (a := b * h - 1) < 1e12:
         return min(1.0, 1 / b), 1.0
     rho = min(1.0, h * (1 - math.sqrt(a / (1 + a))))
@@ -69,7 +73,7 @@ def _self_scaling(b: float, h: float, size: int) -> tuple[float, float]:
 
 
 def scales_of(units: Array, gradient: Array) -> Array:
-    """The units, as far as larger entries have smaller gradients.
+    """Return the units, to the extent that larger entries have smaller gradients.
 
     In laboratory units they do, in proportion. A random start says nothing of scales.
     """
@@ -98,7 +102,7 @@ class Numbering:
         self._places: list[tuple[np.ndarray, Array]] = []
 
     def gather(self, ranks: Exchange, *vectors: Iterable[Tensor]) -> Array:
-        """From each part's flat tensor to a row of all weights."""
+        """Return a row of all weights for each vector, given as one flat tensor per part."""
         whole = np.zeros((len(vectors), self.size))
         for row, tensors in zip(whole, vectors, strict=True):
             for (places, counts), tensor in zip(self._places_of_parts(), tensors, strict=True):
@@ -109,7 +113,7 @@ class Numbering:
         return _total(ranks, whole)
 
     def scatter(self, ranks: Exchange, whole: Array) -> None:
-        """Into `second`. Hosts may round differently, so all take the first rank's."""
+        """Write the first rank's vector into `second`, since hosts may round differently."""
         if not ranks.alone:
             ranks.collectives.copy_first(torch.from_numpy(whole), ranks.collectives.ranks)
         for (places, _), part in zip(self._places_of_parts(), self._parts, strict=True):
@@ -125,7 +129,7 @@ class Numbering:
         return _total(ranks, matrix)
 
     def _places_of_parts(self) -> list[tuple[np.ndarray, Array]]:
-        """With 1 for the entries that this rank speaks for. Only a small model is ever asked."""
+        """Return each part's places, and a mask of the entries that this rank contributes."""
         for part in self._parts[len(self._places) :]:
             shards = part.bucket.shards
             counts = [np.full(s.shape.numel(), float(self._counts[s.number])) for s in shards]
@@ -140,7 +144,7 @@ class Numbering:
 
 
 def _position(shard: Shard) -> list[int]:
-    """Ranks that agree on it hold the same entries."""
+    """Return a key that is equal on the ranks that hold the same entries."""
     if not isinstance(parameter := shard.parameter, DTensor):
         return []
     pairs = zip(parameter.device_mesh.get_coordinate() or (), parameter.placements, strict=False)

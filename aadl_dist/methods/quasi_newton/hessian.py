@@ -8,7 +8,7 @@ from aadl_dist.methods.interface import Context
 from aadl_dist.methods.quasi_newton import limited
 from aadl_dist.methods.quasi_newton.constraints import Positives, units
 from aadl_dist.methods.quasi_newton.dense import Dense, Numbering, scales_of
-from aadl_dist.methods.quasi_newton.guess import Guess, Strength
+from aadl_dist.methods.quasi_newton.initial import InitialHessian, Strength
 from aadl_dist.methods.quasi_newton.limited import Pairs
 from aadl_dist.methods.quasi_newton.space import Part
 from aadl_dist.options import Options
@@ -19,36 +19,39 @@ DENSE_LIMIT = 1500  # weights, about where a dense step begins to cost more than
 # A network's dense matrix starts from the whitening, once that has learnt from so many pairs. A fit
 # is not whitened, which would drive the flat entries behind a softplus into saturation.
 WHITENED_PAIRS = 60
-USUAL_RATE = 1e-3  # for an optimizer that has none
+FEW = 50  # weights. A fit with no more may have a unit of its own for each
+USUAL_LEARNING_RATE = 1e-3  # for an optimizer that has none
 
 
 class InverseHessian(Workspace):
-    """All that goes with this rank's vectors. Its methods take the numbers that are saved."""
+    """Holds this rank's parts and factors. Its methods are given the numbers that are saved."""
 
     def __init__(self, vectors: Vectors, options: Options) -> None:
         every = [Part(bucket) for bucket in vectors.buckets]
         self.parts = [part for part in every if part.bucket.size]
-        self.guess, self.positives = Guess(every), Positives(every)
+        self.initial, self.positives = InitialHessian(every), Positives(every)
         self._every, self.capacity = every, options.history_depth - 1
         self.has_met: object = None  # the ranks' topology, once they have numbered the weights
         self._limit = DENSE_LIMIT if options.dense_limit is None else options.dense_limit
 
     def containers(self) -> Containers:
         flags = self.positives.containers()
-        return {key: each | flags.get(key, {}) for key, each in self.guess.containers.items()}
+        return {key: each | flags.get(key, {}) for key, each in self.initial.containers.items()}
 
     def meet(self, step: Context) -> None:
-        """All ranks at once, before the first use."""
+        """Number the weights. All ranks must call it together, before the first use."""
         self.has_met = (step.ranks.topology,)
         self.positives.review(step.ranks, afresh=False)
         self._numbering = numbering = Numbering(step.ranks, self._every)
-        is_network = numbering.matrices > 0 and numbering.tensors > 1
-        self._whitened_pairs = min(WHITENED_PAIRS, numbering.size // 10) * is_network
-        self._is_small = numbering.size <= self._limit
+        self.size, self._is_small = numbering.size, numbering.size <= self._limit
+        self.is_network = numbering.matrices > 0 and (numbering.tensors > 1 or self.size > FEW)
+        self._whitened_pairs = min(WHITENED_PAIRS, self.size // 3) * self.is_network
 
     def least_units(self, step: Context) -> list[float]:
-        """Each group's rate. In a small fit, a start that is smaller still, and not 0, counts."""
-        rates = np.array([abs(float(group.get("lr") or USUAL_RATE)) for group in step.groups])
+        """Return each group's learning rate or, in a small fit, a nonzero start that is smaller."""
+        rates = np.array(
+            [abs(float(group.get("lr") or USUAL_LEARNING_RATE)) for group in step.groups]
+        )
         if not self._is_small or self._whitened_pairs:
             return rates.tolist()
         least = rates.copy()
@@ -58,7 +61,7 @@ class InverseHessian(Workspace):
         return np.where(least > 0, least, rates).tolist()
 
     def take_memory(self, dense: Dense) -> bool:
-        """Whether that has cost a matrix of another size, as after a load."""
+        """Allocate the dense matrix. Return whether one of another size was lost, as by a load."""
         size, was_in_use = self._numbering.size * self._is_small, dense.scale > 0
         if is_new := len(dense.triangle) != size * (size + 1) // 2:
             dense.triangle = np.zeros(size * (size + 1) // 2)
@@ -68,10 +71,10 @@ class InverseHessian(Workspace):
     def learn(
         self, ranks: Exchange, pairs: Pairs, dense: Dense, rates: list[float], s_b_s: float | None
     ) -> None:
-        """From the newest pair."""
+        """Update the inverse Hessian by the newest pair."""
         if dense.scale:
             s, y = self._pair(ranks, pairs.rows[-1])
-            dense.learn(s, y, s_b_s)
+            dense.learn(s, y, s_b_s, self.is_network)
         elif self._is_small and pairs.count > self._whitened_pairs:
             known = [self._pair(ranks, row) for row in pairs.rows]
             matrix, (s, y) = self._initial_matrix(ranks, pairs, rates), known[-1]
@@ -80,7 +83,7 @@ class InverseHessian(Workspace):
                 dense.learn(s, y, None)
             pairs.columns = []
         else:
-            limited.learn(ranks, self.parts, pairs, self.guess, self.capacity)
+            limited.learn(ranks, self.parts, pairs, self.initial, self.capacity)
 
     def descend(self, ranks: Exchange, pairs: Pairs, dense: Dense) -> None:
         """Replace the gradient in `second` by -H times it."""
@@ -89,7 +92,7 @@ class InverseHessian(Workspace):
             self._numbering.scatter(ranks, -dense.times(gradient))
         else:
             limited.descend(
-                ranks, self.parts, pairs, self.guess, self._strength(pairs), self.capacity
+                ranks, self.parts, pairs, self.initial, self._strength(pairs), self.capacity
             )
 
     def _pair(self, ranks: Exchange, row: int) -> Array:
@@ -98,7 +101,7 @@ class InverseHessian(Workspace):
 
     def _initial_matrix(self, ranks: Exchange, pairs: Pairs, rates: list[float]) -> Array:
         if self._whitened_pairs:
-            return self._numbering.assemble(ranks, self.guess.blocks(self._strength(pairs)))
+            return self._numbering.assemble(ranks, self.initial.blocks(self._strength(pairs)))
         sizes = (units(part, rates[part.bucket.group]) for part in self._every)
         gradients = (part.gradient for part in self._every)
         return np.diag(scales_of(*self._numbering.gather(ranks, sizes, gradients)) ** 2)

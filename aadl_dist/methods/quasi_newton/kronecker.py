@@ -111,7 +111,7 @@ class Kronecker:
             tensor.view(self.shape).copy_(matrix)
 
     def moments_of(self, rotated: Tensor) -> dict[int, Tensor]:
-        """Each side sees samples whitened by the other, or a few loud directions would be all."""
+        """Return each side's moments, whitened by the other so that no few directions dominate."""
         sizes = _lengths(rotated)
 
         def whitened_by(weights: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ class Kronecker:
 
 
 def _block(length: int, other: int) -> int:
-    """A side much longer than the other has too few samples for more than its diagonal."""
+    """Return the block size. A side much longer than the other has samples only for a diagonal."""
     if length <= min(LARGEST_BLOCK, ASPECT * max(other, ASPECT)):
         return length
     return 1 if other < NARROWEST_CUT else even_block(length, min(LARGEST_BLOCK, other))

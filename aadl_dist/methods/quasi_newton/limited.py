@@ -1,4 +1,4 @@
-"""The inverse Hessian as the last few BFGS updates of a guess, in the compact form."""
+"""The inverse Hessian as the last few BFGS updates of an initial one, in the compact form."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from scipy.linalg.lapack import dtrtri
 
 from aadl_dist.distributed.exchange import Exchange
-from aadl_dist.methods.quasi_newton.guess import Guess, Strength
+from aadl_dist.methods.quasi_newton.initial import InitialHessian, Strength
 from aadl_dist.methods.quasi_newton.space import Part, summed
 from aadl_dist.schema import Signed
 
@@ -23,7 +23,7 @@ class Pairs:
     columns: list[list[Signed]] = field(default_factory=list)  # sᵢ · yⱼ for i <= j, by j
     change: float = 0.0  # the newest ‖y‖
     count: int = 0  # since the inverse Hessian was last blank
-    gain: float = 1.0  # corrects the guess's scale, by where past lines were lowest
+    gain: float = 1.0  # corrects the initial scale, by where past lines were lowest
 
     def check(self, capacity: int) -> None:
         rows, lengths = [self.spare, *self.rows], [len(column) - 1 for column in self.columns]
@@ -36,7 +36,7 @@ class Pairs:
             raise ValueError(f"the pairs are {self}")
 
     def claim_row(self, capacity: int) -> int:
-        """For a new pair, which displaces the oldest if need be."""
+        """Return the row for a new pair, which displaces the oldest if need be."""
         free = [row for row in range(capacity) if row != self.spare and row not in self.rows]
         if not free:
             free, self.columns = [self.rows.pop(0)], [column[1:] for column in self.columns[1:]]
@@ -44,21 +44,21 @@ class Pairs:
         return free[0]
 
     def note(self, change: float, lowest: float) -> None:
-        """Of the newest pair, whose line was lowest at this multiple of the direction."""
+        """Record the newest pair, whose line was lowest at this multiple of the direction."""
         self.change, self.count = change, self.count + 1
         gain = self.gain * math.sqrt(math.sqrt(min(max(lowest, 0.3), 3.0)))
         self.gain = min(max(gain, 0.1), 10.0)
 
 
 def learn(
-    ranks: Exchange, parts: Sequence[Part], pairs: Pairs, guess: Guess, capacity: int
+    ranks: Exchange, parts: Sequence[Part], pairs: Pairs, initial: InitialHessian, capacity: int
 ) -> None:
-    """From the newest pair."""
+    """Update the products and the initial inverse Hessian by the newest pair."""
     newest = pairs.rows[-1]
     terms = (_products(part.moves, part.change_rows[newest], part) for part in parts)
     pairs.columns.append(summed(ranks, parts, terms, capacity)[pairs.rows].tolist())
     _show_change(parts, pairs)
-    guess.learn(ranks, pairs.count)
+    initial.learn(ranks, pairs.count)
 
 
 @np.errstate(all="ignore")
@@ -66,7 +66,7 @@ def descend(
     ranks: Exchange,
     parts: Sequence[Part],
     pairs: Pairs,
-    guess: Guess,
+    initial: InitialHessian,
     strength: Strength,
     capacity: int,
 ) -> None:
@@ -80,7 +80,7 @@ def descend(
         for row, coefficient in zip(rows, explained.tolist(), strict=True):
             part.second.sub_(part.change_rows[row], alpha=_finite(coefficient))
     _show_change(parts, pairs)
-    curvature = ranks.all_gather([guess.multiply(ranks, strength)]).sum()
+    curvature = ranks.all_gather([initial.multiply(ranks, strength)]).sum()
     scale = pairs.gain * triangle[-1, -1] / pairs.change / pairs.change / curvature
     products = summed(ranks, parts, (_products(p.changes, p.second, p) for p in parts), capacity)
     of_moves = (triangle.diagonal() * explained - scale * products[rows]) @ inverse
@@ -104,5 +104,5 @@ def _show_change(parts: Sequence[Part], pairs: Pairs) -> None:
 
 
 def _finite(coefficient: float) -> float:
-    """torch raises on a factor that overflows float32. NaN makes a direction that is refused."""
+    """Return NaN, which gets the direction rejected, for a factor on which torch would raise."""
     return coefficient if abs(coefficient) < 1e38 else np.nan

@@ -9,40 +9,56 @@ from torch.optim import Optimizer
 
 from aadl_dist import objective
 from aadl_dist.distributed.collectives import Array
+from aadl_dist.distributed.exchange import is_flat
 from aadl_dist.methods.interface import Context, Method
 from aadl_dist.methods.quasi_newton import space
 from aadl_dist.methods.quasi_newton.closures import ClosureWatch
+from aadl_dist.methods.quasi_newton.decay import DecoupledDecay
 from aadl_dist.methods.quasi_newton.hessian import InverseHessian
 from aadl_dist.methods.quasi_newton.solver import Progress, Solver
-from aadl_dist.methods.quasi_newton.space import MEASURED, WEIGHTS, Seen
+from aadl_dist.methods.quasi_newton.space import MEASURED, WEIGHTS, Part, Seen
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.options import Options
 from aadl_dist.storage.shards import local_tensor
 from aadl_dist.storage.vectors import Vectors
 
+# The base optimizer's update is overwritten. These optimizers are spared it, except once in so many
+# steps, which keeps their state fit to fall back on.
+SKIPPABLE, UPDATE_PERIOD = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW), 8
+BASE_PHASES = ("handed over", "clipped")  # in which the base optimizer's update stands
 LASTING = 3  # steps without a finite gradient at the accepted point
 # The columns of a rank's summary. The products of `Seen` come last.
-IS_READY, EVALUATED, HAS_LOSS, LOSS, PENALTY, HELD, ROUNDING, PRODUCTS = range(8)
+IS_READY, EVALUATED, HAS_LOSS, LOSS, PENALTY, HELD, SQUARES, NONZERO = range(8)
+ROUNDING, PEAK, DECAY, PRODUCTS = range(8, 12)
+NO_DECAY, SUPPORTED, UNSUPPORTED = range(3)  # the values of DECAY
 
-FALL_BACK_ADVICE = "The optimizer now runs alone. acceleration_type='auto' would follow its path."
+REGIMES = {"converged": "converged", "stalled": "stalled"} | dict.fromkeys(
+    BASE_PHASES, "handed over"
+)
+
+FALL_BACK_ADVICE = "The base optimizer now runs alone. Try the default, acceleration_type='auto'."
 WARNINGS = {
-    "noisy": "aadl_dist: 'quasi_newton' needs a deterministic loss, but the gradient keeps "
-    "changing while the weights are held, as on mini-batches or under dropout. The optimizer now "
-    "runs alone. For a noisy loss use acceleration_type='preconditioned'. Otherwise use all the "
-    "data at each step, or resample only every 20 steps or more.",
-    "no_gradient": "aadl_dist: 'quasi_newton' needs the gradient of one loss, but this is none, as "
-    "with a detached target, a game or clipping. The weights went back to their best point, and "
-    "the optimizer now runs alone. acceleration_type='auto' suits such a run.",
-    "projected": "aadl_dist: 'quasi_newton' knows only bounds on single entries, but the loop "
-    "projects the weights otherwise, as onto a ball or a simplex. The optimizer now runs alone. "
-    "Put the constraint into the model, as by a normalisation or a softmax.",
+    "noisy": "aadl_dist: 'quasi_newton' has fallen back to the base optimizer. It needs a "
+    "deterministic loss, but the gradient kept changing at fixed weights, as it does on "
+    "mini-batches or under dropout. For such a loss use the default, acceleration_type='auto'. "
+    "Otherwise use all the data at each step, or resample at most once in 20 steps.",
+    "no_gradient": "aadl_dist: 'quasi_newton' has restored its best weights and fallen back to the "
+    "base optimizer, because the gradients are not consistent with a single loss. Common causes "
+    "are detached targets and games, which suit the default, acceleration_type='auto'. If a step "
+    "may have left the domain of the loss instead, pass step() a closure that returns the loss.",
+    "clipped": "aadl_dist: 'quasi_newton' has fallen back to the base optimizer for as long as the "
+    "gradient is clipped, because such a gradient cannot show whether a step lowers the loss. To "
+    "keep the acceleration, remove the clipping or pass step() a closure that returns the loss.",
+    "projected": "aadl_dist: 'quasi_newton' has fallen back to the base optimizer, because the "
+    "loop projects the weights onto a set such as a ball or a simplex, and it supports only bounds "
+    "on single entries. Put the constraint into the model, as by a normalisation or a softmax.",
+    "decoupled": "aadl_dist: 'quasi_newton' has fallen back to the base optimizer, because it can "
+    "reproduce decoupled weight decay only for optimizers that keep a second moment as AdamW does. "
+    "To keep the acceleration, use AdamW, or set weight_decay=0 and add a penalty to the loss.",
     "non_finite": "aadl_dist: the loss or its gradient is not finite at the last accepted point, "
     "so 'quasi_newton' holds the weights there. Look for NaN in the data or the initial weights.",
-    "stalled": "aadl_dist: 'quasi_newton' has stalled: the loss falls towards points at which it "
-    "is undefined, so this is no minimum. Clamp the weights after each step to its domain.",
-    "decoupled": "aadl_dist: 'quasi_newton' ignores this optimizer's weight_decay, because "
-    "decoupled decay is the gradient of no loss. Put the penalty into the loss, or use Adam or "
-    "SGD, whose weight_decay is such a penalty.",
+    "stalled": "aadl_dist: 'quasi_newton' has stalled short of a minimum, because the loss falls "
+    "towards points at which it is undefined. Clamp the weights to its domain after each step.",
 }
 
 
@@ -56,20 +72,27 @@ class QuasiNewton(Method):
         self._closure = ClosureWatch()
         self._has_evaluated: bool | None = False
         self._has_written_trial = False  # in this step, before the closure
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []  # parameters and their gradients
 
     def make_workspace(self, vectors: Vectors, optimizer: Optimizer) -> InverseHessian:
         return InverseHessian(vectors, self.options)
 
     def resume(self, vectors: Vectors) -> None:
         self.state.pairs.check(self.options.history_depth - 1)
-        vectors.workspaces[self.name].guess.derive()
+        if len(self.state.clipping.accepted) != 2:
+            raise ValueError(f"the record of clipping is {self.state.clipping}")
+        vectors.workspaces[self.name].initial.derive()
 
     @property
     def holds_trial(self) -> bool:
         return self.state != Progress() and not self.state.is_parked
 
+    @property
+    def judges_overflow(self) -> bool:
+        return self.state.length > 0 and not self.state.is_parked
+
     def survives(self, error: Exception) -> bool:
-        """Cholesky and `torch.distributions` raise outside their domains, at a trial point."""
+        """Return whether the trial point is at fault, as when it makes Cholesky raise."""
         is_numerical = isinstance(error, ArithmeticError | ValueError | RuntimeError)
         is_trial = self._has_written_trial if self.state.is_parked else self.state.length > 0
         return is_trial and is_numerical and type(error) is not torch.OutOfMemoryError
@@ -77,8 +100,9 @@ class QuasiNewton(Method):
     def before_closure(self, step: Context) -> None:
         if step.ranks.is_one_replica and not step.sync_ranks.alone:
             raise ValueError(
-                "acceleration_type='quasi_newton' cannot be used with local_sgd, but these "
-                "replicas train apart: it needs one gradient of one loss at every step"
+                "acceleration_type='quasi_newton' cannot be used with local_sgd, because it needs "
+                "the gradient of one loss at every step. Average the gradients, as DDP does, or "
+                "use acceleration_type='outer_nesterov'."
             )
         if step.number <= self.options.wait_iterations:
             return
@@ -101,23 +125,33 @@ class QuasiNewton(Method):
         self._has_evaluated = step.closure is not None and self._closure.has_evaluated(
             list(parameters_of(step.optimizer)), step.returned
         )
-        is_held, buckets = step.held_still(), step.buckets
-        for part in self._work(step).parts:
+        is_held, buckets, parts = step.held_still(), step.buckets, self._work(step).parts
+        for part in parts:
             if part.bucket in buckets:
                 group = step.groups[part.bucket.group]
-                decay = objective.weight_decay(group)
-                if decay and not objective.decay_is_coupled(step.optimizer, group):
-                    step.warn_once(WARNINGS["decoupled"])
-                    decay = 0.0
-                factor = objective.gradient_factor(step.optimizer, group)
-                part.capture(list(map(is_held, part.bucket.shards)), factor, decay)
+                part.held = list(map(is_held, part.bucket.shards))
+                part.penalty, part.decay = objective.weight_decay(group), None
+                if part.penalty and not objective.decay_is_coupled(step.optimizer, group):
+                    part.decay = DecoupledDecay(step.optimizer, group, part.bucket, part.held)
+                    part.penalty = part.decay.penalty(part.first)
+                part.capture(objective.gradient_factor(step.optimizer, group), step.loss is None)
+        if self._may_skip_update(step, parts):
+            self._hidden = [(p, p.grad) for p in parameters_of(step.optimizer)]
+            for parameter, _ in self._hidden:
+                parameter.grad = None
+
+    def after_step(self, step: Context) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
 
     def at_iterate(self, step: Context) -> None:
         if step.number <= self.options.wait_iterations:
             step.sync([])
             step.count("waiting", "warming up")
             return
-        solver, was_over = self._solver(step), self.state.phase == "handed over"
+        solver, earlier, is_finite = self._solver(step), self.state.phase, True
+        was_over = earlier == "handed over"
         with step.phase("quasi-Newton"):
             summary = np.zeros(PRODUCTS + MEASURED**2) if was_over else _summary(solver, step)
             summary[EVALUATED] = {True: 1, None: 0, False: -1}[self._has_evaluated]
@@ -125,16 +159,20 @@ class QuasiNewton(Method):
             if rows is not None and was_over:
                 step.count(self.state.cause, "handed over")
             elif rows is not None:
-                self._advance(step, solver, rows)
-            if not was_over:
-                self._write_weights(solver)
-            for part in (
-                solver.work.parts if self.state.phase in ("starting", "handed over") else ()
-            ):
-                part.bucket.store_weights("accepted")
+                is_finite = self._advance(step, solver, rows)
+            update_stands = earlier in BASE_PHASES and self.state.phase in BASE_PHASES
+            if not (was_over or update_stands):
+                self._write_weights(solver, is_finite)
+            for part in solver.work.parts:
+                if self.state.phase in ("starting", *BASE_PHASES):
+                    part.bucket.store_weights("accepted")
+                elif part.decay:
+                    part.decay.undo_update()
+                part.decay, part.penalty = None, 0.0
             step.publish()
 
     def clean_up(self, step: Context) -> None:
+        self.after_step(step)
         if self._has_written_trial:  # the step has raised, or has overflowed
             for part in self._work(step).parts:
                 part.write(part.accepted, spares_held=False)
@@ -146,9 +184,15 @@ class QuasiNewton(Method):
         state, found = self.state, {"host_bytes": self.state.dense.triangle.nbytes}
         if state.phase == "handed over":
             return found | {"advice": FALL_BACK_ADVICE}
-        if state.phase == "starting":
+        if state.phase in ("starting", "clipped"):
             return found
         return found | {"loss": state.loss, "gradient_norm": state.gradient}
+
+    def _may_skip_update(self, step: Context, parts: list[Part]) -> bool:
+        is_needed = self.state.phase != "searching" or step.number % UPDATE_PERIOD == 0
+        if is_needed or type(step.optimizer) not in SKIPPABLE:
+            return False
+        return not any(part.decay or is_flat(part.bucket.shards[0]) for part in parts)
 
     def _work(self, step: Context) -> InverseHessian:
         return step.vectors.workspaces[self.name]
@@ -157,38 +201,44 @@ class QuasiNewton(Method):
         work = self._work(step)  # which may restart the state
         return Solver(self.state, work, step, self.options.tolerance)
 
-    def _advance(self, step: Context, solver: Solver, rows: Array) -> None:
+    def _advance(self, step: Context, solver: Solver, rows: Array) -> bool:
+        """Judge this step's gradient and count the outcome. Return whether it was finite."""
         state, seen, votes = self.state, _gathered(rows), rows[:, EVALUATED]
         if not rows[:, IS_READY].all():
             solver.work.meet(step)
         # A closure that has raised leaves no gradient to tell by.
         evaluates = bool(votes.min() >= 0 and (votes.any() or state.is_parked))
-        if state.is_parked and state.length and not (evaluates and self._has_written_trial):
+        if is_unsupported := seen.is_finite and rows[:, DECAY].max() == UNSUPPORTED:
+            outcome = solver.fall_back_from_weights()
+        elif state.is_parked and state.length and not (evaluates and self._has_written_trial):
             outcome = "waiting"  # the gradient is not that of the trial point
         else:
             outcome = solver.advance(seen)
         if evaluates and state.last_move and state.phase in ("converged", "stalled", "pushing"):
             state.phase, state.line = "repeating", None  # the loop may yet clamp this point
         # Only the loop can answer a push against its bounds.
-        state.is_parked = evaluates and state.phase not in ("starting", "pushing", "handed over")
+        state.is_parked = evaluates and state.phase not in ("starting", "pushing", *BASE_PHASES)
         if not seen.is_finite:
             _forget_non_finite(step.optimizer)
         state.failures = state.failures + 1 if outcome == "non_finite" else 0
-        if state.phase in ("handed over", "stalled") or state.failures >= LASTING:
+        if is_unsupported or state.phase == "clipped":
+            step.warn_once(WARNINGS["decoupled" if is_unsupported else "clipped"])
+        elif state.phase in ("handed over", "stalled") or state.failures >= LASTING:
             step.warn_once(WARNINGS[outcome])
-        regime = (
-            state.phase if state.phase in ("converged", "stalled", "handed over") else "descending"
-        )
-        step.count(outcome, "diverged" if state.failures else regime, state.length * state.norm)
+        regime = "diverged" if state.failures else REGIMES.get(state.phase, "descending")
+        step.count(outcome, regime, state.length * state.norm)
+        return seen.is_finite
 
-    def _write_weights(self, solver: Solver) -> None:
+    def _write_weights(self, solver: Solver, is_finite: bool) -> None:
+        """A gradient of NaN moves even frozen weights, so then those are written back too."""
         state, has_written, self._has_written_trial = self.state, self._has_written_trial, False
         for part in solver.work.parts:
-            if state.is_parked or (has_written and state.phase in ("starting", "handed over")):
-                part.write(part.accepted, spares_held=not has_written)
+            if state.is_parked or (has_written and state.phase in ("starting", *BASE_PHASES)):
+                part.write(part.accepted, spares_held=is_finite and not has_written)
             else:
                 # After a restart, the next step begins at the weights as they were before this one.
-                part.write(part.first if state.phase == "starting" else solver.point(part))
+                point = part.first if state.phase == "starting" else solver.point(part)
+                part.write(point, spares_held=is_finite)
 
 
 def _summary(solver: Solver, step: Context) -> Array:
@@ -197,25 +247,36 @@ def _summary(solver: Solver, step: Context) -> Array:
     numbers[HAS_LOSS:PENALTY] = step.loss is not None, step.loss or 0
     for part in work.parts:
         share = step.ranks.share(part.sharding)
-        gram = share * solver.measure(part)
-        numbers[PRODUCTS:] += gram.ravel()
-        numbers[PENALTY] += part.penalty and part.penalty / 2 * gram[WEIGHTS, WEIGHTS]
+        gram = solver.measure(part)
+        numbers[PRODUCTS:] += share * gram.ravel()
+        numbers[PENALTY] += share * part.penalty_at_weights(gram[WEIGHTS, WEIGHTS])
         held = (s.shape.numel() for s, h in zip(part.bucket.shards, part.held, strict=True) if h)
         numbers[HELD] += share * sum(held)
         numbers[ROUNDING] = max(numbers[ROUNDING], torch.finfo(part.bucket.dtype).eps)
+        numbers[PEAK] = max(numbers[PEAK], part.sizes[0])
+        numbers[SQUARES] += share * part.sizes[1] * part.sizes[1]
+        if step.loss is None:
+            numbers[NONZERO] += share * part.first.count_nonzero().item()
+        if part.decay:
+            kind = SUPPORTED if part.decay.is_supported() else UNSUPPORTED
+            numbers[DECAY] = max(numbers[DECAY], kind)
     return numbers
 
 
 @np.errstate(all="ignore")
 def _gathered(rows: Array) -> Seen:
     sums = rows.sum(0)
-    losses, loss, penalty, held = sums[HAS_LOSS:ROUNDING].tolist()
-    products, rounding = sums[PRODUCTS:].reshape(MEASURED, -1).tolist(), rows[:, ROUNDING].max()
-    return Seen(products, loss / losses + penalty if losses else None, round(held), float(rounding))
+    losses, loss, penalty, held, squares, nonzero = sums[HAS_LOSS:ROUNDING].tolist()
+    rounding, peak, decay = rows[:, ROUNDING:PRODUCTS].max(0).tolist()
+    products = sums[PRODUCTS:].reshape(MEASURED, -1).tolist()
+    loss = loss / losses + penalty if losses else None
+    nonzero *= not losses
+    sizes = [0.0, 0.0] if losses or not squares < np.inf else [peak, squares**0.5]
+    return Seen(products, loss, round(held), rounding, sizes, round(nonzero), decay != NO_DECAY)
 
 
 def _forget_non_finite(optimizer: torch.optim.Optimizer) -> None:
-    """The optimizer has stepped on a refused gradient, and may yet have to carry the run."""
+    """Zero what a rejected gradient has left in the state, so that a fall-back can use it."""
     for state in optimizer.state.values():
         for value in state.values() if isinstance(state, dict) else ():
             if isinstance(value, Tensor) and value.layout == torch.strided:

@@ -13,13 +13,13 @@ from aadl_dist.schema import Signed
 # Without a loss, the trapezoid rule says that it fell if the slope ends under this share of the
 # descent at the start.
 OVERSHOOT = 0.8
-CURVATURE = 0.9  # Wolfe's: while the slope keeps this share of its start, the step is too short
 GROWTH = 4.0
 MOST_TRIES = 20
 LEAST_SHARE = 0.15
+LEG = 0.3  # the share of a doubtful move that is tried in its place
 
 # "persist" and "contradict" are retreats. In the latter, the loss rose against the slopes.
-Verdict = Literal["accept", "extend", "retreat", "persist", "contradict", "fail"]
+Verdict = Literal["accept", "extend", "shorten", "retreat", "persist", "contradict", "fail"]
 
 
 @dataclass
@@ -32,6 +32,8 @@ class Trial:
 
 @dataclass
 class Line:
+    """The state of the search along one direction."""
+
     length: float  # the next to try
     longest: float  # that the constraints allow
     shortest: float  # that moves any entry by more than the tolerance
@@ -45,14 +47,23 @@ class Line:
     def has_failed(self) -> bool:
         return self.tries >= MOST_TRIES or (self.high is not None and self.length <= self.shortest)
 
-    def judge(self, descent: float, trial: Trial, may_extend: bool) -> Verdict:
-        """`descent` is the slope at the accepted point. Any other verdict sets a new length."""
+    def judge(
+        self, descent: float, trial: Trial, may_extend: bool, is_doubtful: bool = False
+    ) -> Verdict:
+        """Return the verdict on a trial and, unless it is accepted, set the next step length.
+
+        `descent` is the slope at the accepted point. A doubtful trial is never accepted.
+        """
         self.tries += 1
         if not self.low.length:
             self.low = Trial(0.0, descent, 0.0)
         verdict: Verdict = "retreat"
+        if fell(descent, trial) and is_doubtful:
+            self.high, self.length = trial, self.low.length + LEG * (self.length - self.low.length)
+            return "fail" if self.has_failed else "shorten"
         if fell(descent, trial):
-            is_short = trial.slope is not None and trial.slope < CURVATURE * descent
+            # Wherever the slope has risen, the pair tells the next direction how far to go.
+            is_short = trial.slope is not None and trial.slope <= descent
             if not (is_short and may_extend and self.high is None and self.length < self.longest):
                 return "accept"
             self.low, self.length = trial, min(GROWTH * self.length, self.longest)
@@ -74,7 +85,7 @@ def fell(descent: float, trial: Trial) -> bool:
 
 
 def _lowest(low: Trial, high: Trial) -> float:
-    """Where the minimum is expected, as a share of the way from one to the other."""
+    """Return where the minimum is expected, as a share of the way from one to the other."""
     if high.slope is None or low.slope is None or low.slope >= 0:
         return 0.2
     width = high.length - low.length

@@ -69,7 +69,7 @@ class Side:
         self._moments.lerp_(moments, weight)
 
     def refresh(self) -> None:
-        """If the solver fails, the last basis and its variances stay."""
+        """Compute the eigenbasis again. If that fails, the last basis and its variances stay."""
         if not self.has_blocks:
             self._values.copy_(self._moments)
             return

@@ -1,6 +1,6 @@
-"""The one watch over whether the gradient is that of one loss.
+"""Testing whether the gradients are those of a single deterministic loss.
 
-If it is, it comes out the same when the weights are held, and two short pairs are symmetric:
+If so, the gradient repeats when the weights are held, and two short pairs are symmetric:
 s₁·y₂ = s₂·y₁. Each test costs evaluations, so it is made on suspicion, and ever more rarely.
 """
 
@@ -9,8 +9,7 @@ from dataclasses import dataclass
 # Each change of the loss adds 1 to the doubt, which a step lowers by so much. So the points of a
 # physics-informed net may be drawn anew every 20 steps, but not every few.
 FORGETTING, MOST_DOUBT = 1 / 18, 2.5
-# A gradient that has not been at its least for so many moves is suspect. One that is clipped to a
-# fixed length still points the right way, and is let be.
+# A gradient that has not been at its least for so many moves is suspect.
 PATIENCE, GROWN = 15, 1.01
 # The asymmetry of two short pairs, against their curvatures. Along a flat direction, a smooth net's
 # slight nonlinearity shows as much, so what that could explain counts only from 1.
@@ -42,13 +41,13 @@ class Watch:
         self.least_gradient *= agrees
 
     def note_point(self, gradient: float) -> bool:
-        """Whether this accepted point is the best so far."""
+        """Return whether this accepted point is the best so far."""
         is_best = gradient < self.least_gradient or not self.least_gradient
         self.least_gradient = gradient if is_best else self.least_gradient
         self.since_best = 0 if is_best else self.since_best + 1
         return is_best
 
     def concludes(self, is_lopsided: bool, gradient: float, is_flat: bool) -> bool:
-        """From the test of symmetry: whether the gradient is that of no loss."""
+        """Return whether the test of symmetry shows that the gradient is that of no loss."""
         self.patience = 2 * self.since_best
         return is_flat or (is_lopsided and gradient > GROWN * self.least_gradient)

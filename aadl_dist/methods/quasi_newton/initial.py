@@ -17,8 +17,8 @@ from aadl_dist.storage.matrices import Matrix, in_batches
 from aadl_dist.storage.shards import Shard, whole_shape
 
 DECAY = 0.93  # of the moments, with each pair
-REFRESH = 8  # pairs between eigendecompositions, once the moments have settled
-# The guess grows bolder as it learns, from the first value towards the second: bold early moves
+REFRESH = 16  # pairs between eigendecompositions, once the moments have settled
+# The whitening grows stronger with the pairs, from the first value to the second: bold early moves
 # end in poor minima, and only an ill-conditioned problem is still running late.
 EXPONENTS = (0.42, 0.72)
 FLOORS = (0.12, 0.006)  # no direction counts as flatter than this share of the typical one
@@ -38,12 +38,12 @@ class Strength(NamedTuple):
         return cls(floor**2 / size, EXPONENTS[0] + (EXPONENTS[1] - EXPONENTS[0]) * progress)
 
     def scales(self, variances: Tensor) -> Tensor:
-        """Outside the power, the floor would not hide the eigenvalues' rounding."""
+        """Return the scales. Inside the power, the floor hides the eigenvalues' rounding."""
         return (variances + self.floor).log_().mul_(-self.exponent).exp_()  # 4x as fast as pow
 
 
-class Guess:
-    """Long vectors and flat shards have no shape to exploit, and keep a variance per entry."""
+class InitialHessian:
+    """Kronecker factors for matrices, and a variance per entry for long vectors and flat shards."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.containers: Containers = {}
@@ -88,7 +88,7 @@ class Guess:
         ranks.add_up(term[1:] for term in sorted(terms, key=lambda term: term[0]))
         for factors, moments in waiting:
             factors.learn(moments, weight)
-        if count % min(REFRESH, max(count // REFRESH, 1)) == 0:
+        if count % min(REFRESH, max(count // 4, 1)) == 0:
             for factors, *_ in self._batches:
                 factors.refresh()
 
@@ -107,7 +107,7 @@ class Guess:
         return sum(torch.stack([term.to(terms[0]) for term in terms]).tolist()) if terms else 0.0
 
     def blocks(self, strength: Strength) -> Iterator[tuple[Shard, Tensor]]:
-        """Yield the guess on each of this rank's shards, as a matrix or as its diagonal."""
+        """Yield its block for each of this rank's shards, as a matrix or as its diagonal."""
         for shard, variances, *_ in self._shapeless:
             yield shard, strength.scales(variances).flatten()
         for factors, changes, _ in self._batches:
