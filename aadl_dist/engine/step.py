@@ -251,6 +251,7 @@ class Step:
 
     def overflowed(self) -> bool:
         self._is_void = bool(getattr(self.optimizer, "found_inf", False))
+        self._is_void = self._is_void and not any(m.judges_overflow for m in self._methods)
         return self._is_void
 
     def held_still(self, by_gradient: bool = True) -> Callable[[Shard], bool]:
