@@ -26,7 +26,7 @@ from aadl_dist.engine.run import Counters, Run
 from aadl_dist.engine.swapping import Raw
 from aadl_dist.optimizers import parameters_of
 from aadl_dist.schema import conform
-from aadl_dist.storage.shards import local_tensor, part_of, shaped_like
+from aadl_dist.storage.shards import local_tensor, part_of, real_view, shaped_like
 from aadl_dist.storage.vectors import Vectors
 
 DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError)
@@ -46,6 +46,8 @@ def load(run: Run, ledger: Ledger, header: str | None, entries: list[Entry]) -> 
             raise UnusableHistory(migrated["lost"])
         if history is not None:
             _load_history(run, ledger, history, entries)
+        elif not run.slots.has_average and run.clock.steps:
+            _load_accepted_point(run, entries)
     except (UnusableHistory, NoRoomForHistory, *DAMAGE) as error:
         run.lose_history(is_damaged=True)
         damaged = isinstance(error, DAMAGE)
@@ -95,6 +97,20 @@ def _load_history(run: Run, ledger: Ledger, history: SavedHistory, entries: list
         method.resume(vectors)
     ledger.note_stepped(optimizer, set(saved))
     run.resume(Resumption(checksums, raw, lacks_shown, run.layout))
+
+
+def _load_accepted_point(run: Run, entries: list[Entry]) -> None:
+    """Have it replace the trial point that the model's file holds, as raw weights would."""
+    layout, name = run.layout, PREFIX + run.slots.shown
+    weights, checksums = {}, {}
+    for parameter, entry in zip(parameters_of(layout.local_optimizer), entries, strict=True):
+        if name in entry:
+            like = shaped_like(parameter, real_view(parameter))
+            weights[id(parameter)] = _part(entry, name, like, "a parameter").clone()
+            checksums[id(parameter)] = _part(entry, CHECKSUMS, like, "a parameter").clone()
+    if weights:
+        run.memory.follow_parameters(layout, run.acting, may_drop=True)
+        run.resume(Resumption(checksums, Raw(weights, {}, 0.0), False, layout))
 
 
 def _load_vectors(

@@ -73,6 +73,8 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
     """For each parameter that this rank steps, in order: views of its vectors."""
     parameters = list(parameters_of(run.layout.local_optimizer))
     left_out = ledger.left_out(run.layout.local_optimizer, run.tally.steps > 0)
+    if not with_history and any(method.holds_trial for method in run.acting):
+        return _accepted_point(run, parameters, left_out)
     if not with_history or left_out.issuperset(map(id, parameters)):
         return [{} for _ in parameters]
     vectors, raw = run.memory.usable_vectors(run.layout), _raw(run)
@@ -119,6 +121,22 @@ def save_everything(run: Run, ledger: Ledger) -> tuple[str, list[Entry]]:
     """Whatever `save_history` says: for copies and for replicas."""
     exists = run.memory.usable_vectors(run.layout) is not None
     return save_header(run, ledger, exists), save_entries(run, ledger, exists)
+
+
+def _accepted_point(run: Run, parameters: list[Tensor], left_out: set[int]) -> list[Entry]:
+    """Return the point to resume from without a history, while the model holds a trial point."""
+    vectors = run.memory.usable_vectors(run.layout)
+    slots = vectors.slots() if vectors and run.raw is None else {}
+
+    def entry(parameter: Tensor) -> Entry:
+        accepted = slots[id(parameter)][run.slots.shown].to(parameter.device, copy=True)
+        tensors = {PREFIX + run.slots.shown: accepted, CHECKSUMS: _checksums(run, parameter, False)}
+        return {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
+
+    is_saved = (
+        id(p) in slots and id(p) not in left_out and not is_flattened(p) for p in parameters
+    )
+    return [entry(p) if saved else {} for p, saved in zip(parameters, is_saved, strict=True)]
 
 
 def _placeholders(containers: dict[str, Container], device: torch.device) -> Entry:
