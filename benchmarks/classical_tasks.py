@@ -1,10 +1,12 @@
-"""Small scientific problems in float64, in the units in which they come."""
+"""Small scientific problems, in the units in which they come."""
 
 import math
+from collections.abc import Iterable
 
 import torch
+from sklearn.datasets import load_wine
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from benchmarks.smooth_tasks import Problem
 
@@ -92,6 +94,70 @@ def unmixing() -> Problem:
     data = spectra @ truth + 0.02 * torch.randn_like(axis)
     amounts = nn.ParameterList([torch.full_like(truth, 0.5)])
     return amounts, lambda: (spectra @ amounts[0] - data).square().mean()
+
+
+def scaling() -> Problem:
+    """Sammon's mapping of 89 wines into three dimensions."""
+    wines = torch.tensor(load_wine().data).float()
+    distances = torch.pdist(((wines - wines.mean(0)) / wines.std(0))[::2])
+    points = nn.ParameterList([torch.randn(89, 3)])
+    return points, lambda: ((torch.pdist(points[0]) - distances).square() / distances).mean()
+
+
+def tensor_decomposition() -> Problem:
+    """A CP decomposition of rank 5, of a noisy 20x18x16 tensor whose factors are correlated."""
+    sides = (20, 18, 16)
+
+    def compose(factors: Iterable[Tensor]) -> Tensor:
+        return torch.einsum("ir,jr,kr->ijk", *factors)
+
+    data = compose(torch.randn(side, 5) + 0.7 * torch.randn(side, 1) for side in sides)
+    data += 0.1 * torch.randn_like(data)
+    factors = nn.ParameterList([0.3 * torch.randn(side, 5) for side in sides])
+    return factors, lambda: (compose(factors) - data).square().mean()
+
+
+def mixture() -> Problem:
+    """The likelihood of 4 overlapping Gaussians with diagonal covariances, in 5 dimensions."""
+    centres, spreads = 1.5 * torch.randn(4, 5), torch.exp(0.5 * torch.randn(4, 5))
+    labels = torch.randint(4, (500,))
+    samples = (centres[labels] + spreads[labels] * torch.randn(500, 5)).double()
+    fit = nn.ParameterList([centres + torch.randn(4, 5), torch.zeros(4, 5), torch.zeros(4)])
+
+    def loss() -> Tensor:
+        means, log_spreads, logits = fit
+        energies = ((samples[:, None] - means) / log_spreads.exp()).square() / 2 + log_spreads
+        return -(logits.log_softmax(0) - energies.sum(2)).logsumexp(1).mean()
+
+    return fit.double(), loss
+
+
+def steering() -> Problem:
+    """Optimal control: 80 accelerations and turning rates that lead a car through 4 waypoints."""
+    waypoints = (1 + torch.randn(4, 2, dtype=torch.float64)).cumsum(0)
+    controls = nn.ParameterList([torch.zeros(80), torch.zeros(80)]).double()
+
+    def loss() -> Tensor:
+        speed, heading = 1 + 0.1 * controls[0].cumsum(0), 0.1 * controls[1].cumsum(0)
+        path = 0.1 * (speed * torch.stack([heading.cos(), heading.sin()])).cumsum(1).T
+        effort = sum(control.square().mean() for control in controls)
+        return (path[19::20] - waypoints).square().mean() + 0.1 * effort
+
+    return controls, loss
+
+
+def item_response() -> Problem:
+    """The abilities of 150 people, and the difficulty and discrimination of 25 questions."""
+    chances = torch.sigmoid((0.5 + torch.rand(25)) * (torch.randn(150, 1) - torch.randn(25)))
+    answers = torch.bernoulli(chances).double()
+    fit = nn.ParameterList([torch.zeros(150, 1), torch.zeros(25), torch.zeros(25)]).double()
+
+    def loss() -> Tensor:
+        logits = fit[2].exp() * (fit[0] - fit[1])
+        prior = sum(part.square().sum() for part in fit) / 2
+        return binary_cross_entropy_with_logits(logits, answers, reduction="sum") + prior
+
+    return fit, loss
 
 
 def burgers() -> Problem:

@@ -12,7 +12,7 @@ from benchmarks.reporting import HALF_DECADES, Row, in_parallel, walk
 from benchmarks.smooth import Curve, draw, speed_up, train
 
 STEPS = 1000
-# Where the search for a rate begins. It only saves time.
+# Where the search for a learning rate begins. It only saves time.
 FIRST_RATES = {
     "logistic": 1.0,
     "deblurring": 1.0,
@@ -20,14 +20,20 @@ FIRST_RATES = {
     "spectrum": 0.01,
     "impedance": 1e-8,
     "membrane": 0.001,
+    "scaling": 0.3,
+    "cp decomposition": 0.3,
+    "mixture": 0.1,
+    "steering": 0.1,
+    "item response": 0.1,
 }
 FIRST_RATE = 0.03
 RATES = [1e-9, 1e-8, 1e-7, 1e-6, 1e-5, *HALF_DECADES]
-# "quasi_newton" is not tuned: on every task it wraps Adam at this rate, and at Adam's default.
+# "quasi_newton" is not tuned. It always wraps Adam at this learning rate, and at the default one.
 WRAPPED_RATE, DEFAULT_RATE = 0.01, 0.001
 AT_DEFAULT = f"quasi_newton at {DEFAULT_RATE}"
-METHODS = ("quasi_newton", "L-BFGS", "SciPy L-BFGS-B", "SciPy BFGS", "auto")
-SCIPY_BFGS_LIMIT = 700  # weights. Its step takes a time of their cube
+NO_CLOSURE = "quasi_newton, no closure"
+METHODS = ("quasi_newton", "L-BFGS", NO_CLOSURE, "SciPy L-BFGS-B", "SciPy BFGS", "auto")
+SCIPY_BFGS_LIMIT = 300  # weights. Its step takes a time of their cube
 PLOTTED = {
     "poisson": "Poisson's equation",
     "relaxation": "A positive density",
@@ -39,7 +45,7 @@ Curves = dict[str, Curve]
 
 
 def compare(task: str, seeds: range) -> tuple[float, list[Curves]]:
-    """Adam's best rate on the first seed, and each seed's runs until they catch Adam up."""
+    """Return Adam's best learning rate on the first seed, and all curves of each seed."""
     adam = cache(lambda rate, seed: train((task, "adam", rate), "plain", seed, STEPS))
     rate = walk(RATES, FIRST_RATES.get(task, FIRST_RATE), lambda r: adam(r, seeds[0]).best)
     is_small = sum(p.numel() for p in ALL_TASKS[task]()[0].parameters()) <= SCIPY_BFGS_LIMIT
@@ -47,7 +53,11 @@ def compare(task: str, seeds: range) -> tuple[float, list[Curves]]:
     for seed in seeds:
         curves = {"Adam": adam(rate, seed)}
         for method in (m for m in METHODS if is_small or m != "SciPy BFGS"):
-            is_plotted = seed == seeds[0] and task in PLOTTED and "SciPy" not in method
+            is_plotted = (
+                seed == seeds[0]
+                and task in PLOTTED
+                and method in ("quasi_newton", "L-BFGS", "auto")
+            )
             case = task, "adam", rate if method == "auto" else WRAPPED_RATE
             curves[method] = train(
                 case, method, seed, STEPS, -math.inf if is_plotted else curves["Adam"].target
@@ -65,7 +75,7 @@ def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
     _plot({task: runs[task][0] for task in PLOTTED}, folder / "convergence.png")
     rows = {
         task: {
-            "Adam's rate": f"{rate:g}",
+            "Adam's learning rate": f"{rate:g}",
             "Adam's steps": _adam_steps(curves),
             **_speed_ups(curves, "SciPy L-BFGS-B" if task in BOUNDS else "L-BFGS"),
         }
@@ -95,14 +105,16 @@ def run(folder: Path, seeds: range, workers: int) -> dict[str, list[Row]]:
 
 
 def _speed_ups(runs: list[Curves], rival: str) -> Row:
-    """torch's L-BFGS knows no bounds, so it would be no rival on a task that has them."""
+    """Return one task's row. The rival is torch's L-BFGS or, under bounds, SciPy's L-BFGS-B."""
 
     def gain(method: str, in_seconds: bool = False) -> float:
         return median(speed_up(run["Adam"], run[method], in_seconds) for run in runs)
 
     return {m: gain(m) if m in runs[0] else "" for m in (*METHODS, AT_DEFAULT)} | {
-        "over L-BFGS, steps": gain("quasi_newton") / gain(rival),
-        "over L-BFGS, seconds": gain("quasi_newton", True) / gain(rival, True),
+        f"{label}over L-BFGS, {unit}": gain(method, unit == "seconds")
+        / gain(rival, unit == "seconds")
+        for label, method in (("", "quasi_newton"), ("no closure ", NO_CLOSURE))
+        for unit in ("steps", "seconds")
     }
 
 

@@ -101,7 +101,11 @@ def membrane() -> Problem:
     return height, lambda: area(height[0]) - (load * height[0]).sum() - offset
 
 
-SEEN_TASKS = TASKS | {"spectrum": classical.spectrum, "charges": classical.charges}
+SEEN_TASKS = TASKS | {
+    "spectrum": classical.spectrum,
+    "charges": classical.charges,
+    "scaling": classical.scaling,
+}
 # No default may be chosen on these.
 UNSEEN_TASKS = {
     "poisson": poisson,
@@ -112,6 +116,10 @@ UNSEEN_TASKS = {
     "survival": classical.survival,
     "relaxation": classical.relaxation_spectrum,
     "unmixing": classical.unmixing,
+    "cp decomposition": classical.tensor_decomposition,
+    "mixture": classical.mixture,
+    "steering": classical.steering,
+    "item response": classical.item_response,
 }
 ALL_TASKS = SEEN_TASKS | UNSEEN_TASKS | {"burgers": classical.burgers}
 BOUNDS = {"unmixing": (0.0, 1.0)}

@@ -84,7 +84,7 @@ def solve(
     bounds: tuple[float, float] | None = None,
     score: Callable[[], float] | None = None,
 ) -> Curve:
-    """For `steps` gradient evaluations, or until the loss is as low as `until`."""
+    """Run for `steps` gradient evaluations, or until the loss is as low as `until`."""
     parameters = optimizer.param_groups[0]["params"]
     if method.startswith(("auto", "quasi_newton")):
         accelerate(optimizer, method.partition(",")[0])
