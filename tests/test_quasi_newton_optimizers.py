@@ -9,7 +9,7 @@ from problems import Run, adam, assert_near, assert_same, network, regression
 from test_quasi_newton import OPTIONS, Fit
 from torch.optim import SGD, Adam, AdamW
 
-from aadl_dist import accelerate, stats
+from aadl_dist import accelerate, averaged_weights, stats
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deterministic loss")
 STEPS = 20
@@ -44,13 +44,48 @@ def test_weight_decay_and_maximize_belong_to_the_loss():
     assert_near(run.train(STEPS, with_closure=True).weights, twin.train(STEPS, True).weights)
 
 
-def test_decoupled_decay_is_ignored_with_one_warning():
-    with pytest.warns(RuntimeWarning, match="penalty into the loss") as caught:
-        run = Run(optimizer=lambda p: AdamW(p, 0.01, weight_decay=0.1), **OPTIONS).train(6)
-        twin = Run(optimizer=adam, **OPTIONS).load(run.save())
-        twin.optimizer.param_groups[0]["weight_decay"] = 0
-        assert_same(run.train(STEPS).weights, twin.train(STEPS).weights)
-    assert len(caught) == 1
+@pytest.mark.parametrize("with_closure", [False, True])
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_decoupled_decay_acts_as_the_penalty_with_the_optimizers_fixed_point(amsgrad, with_closure):
+    """Without the decay the weights of separable classes grow without limit."""
+
+    def train(steps, **options):
+        torch.manual_seed(0)
+        model, inputs = torch.nn.Linear(10, 1, bias=False).double(), torch.randn(60, 10).double()
+        signs = (inputs @ torch.randn(10, 1).double()).sign()
+        run = Run(model, lambda p: AdamW(p, 0.002, weight_decay=1, amsgrad=amsgrad), **options)
+        run.loss = lambda: torch.nn.functional.softplus(-signs * model(inputs)).mean()
+        return run.train(steps, with_closure)
+
+    run = train(100, **OPTIONS)
+    with averaged_weights(run.optimizer):
+        run.closure()
+        weight, (state,) = run.model.weight.detach().clone(), run.optimizer.state.values()
+        gradient = run.model.weight.grad
+    moment = state["max_exp_avg_sq" if amsgrad else "exp_avg_sq"] / (1 - 0.999 ** state["step"])
+    assert (gradient / moment.sqrt() + weight).norm() < 0.05 * weight.norm()
+    assert weight.abs().max() < 1 and run.loss() < train(100, plain=True).loss() / 1.3
+
+
+def test_a_run_with_decoupled_decay_is_far_ahead_and_resumes_exactly():
+    def make(**options):
+        return Run(optimizer=lambda p: AdamW(p, 0.002, weight_decay=0.01), **options)
+
+    run = make(**OPTIONS).train(40)
+    resumed = make(**OPTIONS).load(run.save())
+    assert_same(resumed.train(STEPS).weights, run.train(STEPS).weights)
+    assert run.loss() < make(plain=True).train(200).loss() / 4
+
+
+def test_other_decoupled_decay_falls_back_at_once():
+    def make(**options):
+        return Run(optimizer=lambda p: torch.optim.Adafactor(p, weight_decay=0.1), **options)
+
+    with pytest.warns(RuntimeWarning, match="decoupled weight decay") as caught:
+        run = make(**OPTIONS).train(1)
+    plain = make(plain=True).load(run.save())
+    assert_same(run.train(STEPS).weights, plain.train(STEPS).weights)
+    assert (len(caught), run.stats.regime) == (1, "handed over")
 
 
 def test_groups_do_not_change_the_moves():
@@ -76,18 +111,18 @@ def test_accumulation_under_a_grad_scaler(fused):
         run.optimizer.zero_grad()
         for part in range(2):
             run.data = regression(torch.float32, part, 2)
-            scaler.scale(run.loss() * (torch.inf if step == 10 else 0.5)).backward()
+            scaler.scale(run.loss() * (torch.inf if step == 0 else 0.5)).backward()
         scaler.step(run.optimizer)
         scaler.update()
     torch.testing.assert_close(run.weights, make().train(14).weights, rtol=0, atol=1e-3)
 
 
-def test_clipping_slows_the_descent_but_does_not_stop_it():
+def test_given_the_loss_clipping_slows_the_descent_but_does_not_stop_it():
     run = Run(**OPTIONS)
     for _ in range(80):
-        run.closure()
+        loss = run.closure()
         torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
-        run.optimizer.step()
+        run.optimizer.step(loss.item)
     assert run.loss() < Run(plain=True).train(300).loss() / 2
 
 

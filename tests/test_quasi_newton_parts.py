@@ -66,7 +66,8 @@ def test_a_limited_direction_meets_the_newest_secant_equation():
     [
         (Trial(1, -0.2), "accept", 1),
         (Trial(1, 0.7), "accept", 1),
-        (Trial(1, -0.95), "extend", 4),
+        (Trial(1, -0.95), "accept", 1),
+        (Trial(1, -1.05), "extend", 4),
         (Trial(1, 3.0), "retreat", 0.25),  # where the slope of a parabola is 0
         (Trial(1, 3.0, 1.0), "retreat", 0.25),
         (Trial(1, 3.0, -0.1), "accept", 1),  # the loss knows better than the slopes
@@ -87,7 +88,7 @@ def test_a_slight_nonlinearity_along_a_flat_direction_is_no_asymmetry():
         vectors = np.zeros((MEASURED, 2))
         vectors[[S_LAST, S]] = np.eye(2)
         vectors[[Y_LAST, Y]] = np.add(hessian, [[0, error], [0, 0]])
-        return Seen((vectors @ vectors.T).tolist(), None, 0, 0.0)
+        return Seen((vectors @ vectors.T).tolist(), None, 0, 0.0, [0.0, 0.0], 0, False)
 
     flat, lopsided = seen([[1e-4, 0.009], [0.009, 1]], 0.003), seen(np.eye(2), 0.5)
     assert flat.asymmetry() > LOPSIDED and flat.asymmetry(2 * LINEAR) == 0

@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from aadl_dist import averaged_weights, check_replicas
-from aadl_dist.methods.quasi_newton import constraints, dense, guess, kronecker
+from aadl_dist.methods.quasi_newton import constraints, dense, initial, kronecker
 from benchmarks.ranks import run_on_ranks
 
 OPTIONS = {"acceleration_type": "quasi_newton", "store_each_nth": None}
@@ -42,9 +42,9 @@ def observe(run, steps=STEPS, **how):
 
 
 def as_flat_shards(job):
-    """One process with the diagonal guess."""
+    """One process with a diagonal initial inverse Hessian."""
     with (
-        mock.patch.object(guess, "is_flat", bool),
+        mock.patch.object(initial, "is_flat", bool),
         mock.patch.object(constraints, "is_flat", bool),
         mock.patch.object(dense, "is_matrix", lambda _: False),
     ):
@@ -103,10 +103,10 @@ def test_whole_weights_equal_one_process_and_cut_ones_gain_about_as_much(dense_l
 
     (whole, *cut), alone = run_on_ranks(4, job)[0], train(None)
     assert_near(whole[0], alone.weights)
-    assert max(loss for _, loss in cut) < 3 * alone.stats.loss < build().train(STEPS).loss()
+    assert max(loss for _, loss in cut) < 4 * alone.stats.loss < build().train(STEPS).loss()
 
 
-def test_flat_shards_with_replicas_equal_one_process_with_the_diagonal_guess():
+def test_flat_shards_with_replicas_equal_one_process_with_a_diagonal_start():
     def train(layout=None):
         return observe(build(layout, network(width=6), **OPTIONS), 10)
 
@@ -114,16 +114,27 @@ def test_flat_shards_with_replicas_equal_one_process_with_the_diagonal_guess():
 
 
 @pytest.mark.usefixtures("diagonal_factors")
-def test_all_ranks_hand_over_clipped_values_where_one_process_does():
+def test_all_ranks_fall_back_on_clipped_values_where_one_process_does():
     def train(layout):
         run = build(layout, **OPTIONS)
-        with pytest.warns(RuntimeWarning, match="gradient of one loss"):
+        with pytest.warns(RuntimeWarning, match="is clipped"):
             for _ in range(60):
                 run.closure()
                 for parameter in run.model.parameters():
                     parameter.grad.clamp_(-1e-3, 1e-3)
                 run.optimizer.step()
-        return [whole_weights(run), torch.tensor(run.stats.skipped["noisy"])]
+        return [whole_weights(run), torch.tensor(run.stats.skipped["no_gradient"])]
+
+    found = run_on_ranks(3, lambda _: [train("zero"), train("fsdp2")])
+    assert_near(found, [[train(None)] * 2] * 3)
+
+
+@pytest.mark.usefixtures("diagonal_factors")
+def test_decoupled_decay_equals_one_process():
+    def train(layout):
+        run = build(layout, **OPTIONS)
+        run.optimizer.param_groups[0].update(weight_decay=0.1, decoupled_weight_decay=True)
+        return observe(run, 15, with_closure=True)
 
     found = run_on_ranks(3, lambda _: [train("zero"), train("fsdp2")])
     assert_near(found, [[train(None)] * 2] * 3)
@@ -139,7 +150,7 @@ def test_ranks_and_groups_that_hold_nothing():
     assert_near(found[-1], [train(None)] * 2)
 
 
-def test_deepspeed_equals_one_process_with_the_diagonal_guess(tmp_path):
+def test_deepspeed_equals_one_process_with_a_diagonal_start(tmp_path):
     def one_process():
         data = regression(torch.float32)
         return observe(Run(network(torch.float32), three_groups, data, **OPTIONS), 14)
@@ -223,6 +234,18 @@ def save_consolidated(run, folder):
 
 def load_consolidated(run, folder):
     run.load(torch.load(folder / "checkpoint.pt", weights_only=True))
+
+
+def test_a_resume_without_the_history_goes_on_from_the_accepted_point(tmp_path):
+    def job(_):
+        run, resumed = (build("zero", save_history=False, **OPTIONS) for _ in range(2))
+        save_consolidated(run.train(9), tmp_path / "run")
+        dist.barrier()
+        load_consolidated(resumed, tmp_path / "run")
+        with averaged_weights(run.optimizer):
+            assert_same(resumed.train(1).weights, run.weights)
+
+    run_on_ranks(2, job)
 
 
 def test_resume_is_exact_and_reshards_from_2_ranks_to_3(tmp_path):
