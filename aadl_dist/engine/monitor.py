@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,20 +104,16 @@ class Monitor:
         path, replaced, driven = self._findings.path, self._findings.replaced, self._findings.driven
         if len(samples) < 2:
             return self._findings
-        if any(sample.device != samples[-1].device for sample in samples):
-            samples = [sample.cpu() for sample in samples]
-        # On the host, where so few numbers take a third of the time.
-        stacked = torch.stack(samples).cpu()
-        values = (
-            (torch.view_as_real(stacked).flatten(1) if stacked.is_complex() else stacked)
-            .double()
-            .numpy()
-        )
+        stacked = torch.stack([sample.to(samples[-1]) for sample in samples])
+        values: Any = torch.view_as_real(stacked).flatten(1) if stacked.is_complex() else stacked
+        # On so few numbers NumPy takes half the time, but samples on a device stay there.
+        xp: Any = np if values.is_cpu else torch
+        values = values.double().numpy() if values.is_cpu else values
         moves = values[1:] - values[:-1]
         # A clamp leaves each entry between its places before and after the step.
         back, writes = -moves[1:-1:2], moves[2::2]
-        beyond = writes - np.minimum(np.maximum(writes, np.minimum(back, 0)), np.maximum(back, 0))
-        norms = np.sqrt(np.square(np.concatenate([moves, beyond])).sum(1)).tolist()
+        beyond = writes - xp.minimum(xp.maximum(writes, back.clip(max=0)), back.clip(min=0))
+        norms = xp.sqrt(xp.square(xp.concatenate([moves, beyond])).sum(1)).tolist()
         lengths, excesses = norms[: len(moves)], [0.0, *norms[len(moves) :]]
         for write, excess, step in zip_longest(lengths[::2], excesses, lengths[1::2]):
             is_repair = math.isnan(write) and step is not None and math.isfinite(step)

@@ -253,10 +253,9 @@ def _summary(solver: Solver, step: Context) -> Array:
         held = (s.shape.numel() for s, h in zip(part.bucket.shards, part.held, strict=True) if h)
         numbers[HELD] += share * sum(held)
         numbers[ROUNDING] = max(numbers[ROUNDING], torch.finfo(part.bucket.dtype).eps)
-        numbers[PEAK] = max(numbers[PEAK], part.sizes[0])
-        numbers[SQUARES] += share * part.sizes[1] * part.sizes[1]
-        if step.loss is None:
-            numbers[NONZERO] += share * part.first.count_nonzero().item()
+        numbers[PEAK] = max(numbers[PEAK], part.peak)
+        numbers[SQUARES] += share * part.norm * part.norm
+        numbers[NONZERO] += share * part.nonzero
         if part.decay:
             kind = SUPPORTED if part.decay.is_supported() else UNSUPPORTED
             numbers[DECAY] = max(numbers[DECAY], kind)

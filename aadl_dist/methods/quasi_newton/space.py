@@ -91,7 +91,7 @@ class Part:
         self.held: list[bool] = []
         self.decay: DecoupledDecay | None = None
         self.penalty: Tensor | float = 0.0  # the coefficient of the L2 term, which is weight decay
-        self.sizes = [0.0, 0.0]  # see `Seen`
+        self.peak = self.norm = self.nonzero = 0.0  # see `Seen`
         # Ordinary parameters need no views, which would take a tenth of a small model's step.
         self._plain = (
             [s.parameter for s in bucket.shards] if all(map(_is_plain, bucket.shards)) else None
@@ -110,9 +110,11 @@ class Part:
         torch._foreach_copy_([*self.firsts, *self.seconds], sources)
         if factor != 1:
             self.second.mul_(factor)
-        self.sizes = [0.0, 0.0]
+        self.peak = self.norm = self.nonzero = 0.0
         if needs_sizes:
-            self.sizes = [torch.linalg.vector_norm(self.second, p).item() for p in (math.inf, 2)]
+            norm = torch.linalg.vector_norm
+            sizes = norm(self.second, math.inf), norm(self.second), norm(self.first, 0)
+            self.peak, self.norm, self.nonzero = torch.stack(sizes).tolist()  # in one read
         if isinstance(self.penalty, Tensor):
             self.second.addcmul_(self.first, self.penalty)
         elif self.penalty:
