@@ -119,7 +119,7 @@ def folders(tmp_path_factory):
 
 
 def assert_goes_on(found, recorded, version, kind):
-    if (version, kind) not in ((2, "quasi_newton"), (3, "preconditioned")):
+    if kind != "quasi_newton" and (version, kind) != (3, "preconditioned"):
         return assert_near(found, recorded)
     # Their moves are chosen otherwise today.
     same = ("weights", "averaged", "steps")

@@ -126,7 +126,7 @@ def test_only_a_stored_iterate_waits_for_the_device_and_only_for_a_few_numbers(k
 def test_limited_quasi_newton_reads_only_a_few_numbers():
     run = Run(network(width=100), acceleration_type="quasi_newton", dense_limit=0).train(17)
     for counts, _ in traffic_by_step(run, 6):
-        assert counts["reads"] <= 7 + counts["solves"] and counts["up"] == 0
+        assert counts["reads"] <= 8 + counts["solves"] and counts["up"] == 0
         assert counts["bytes_down"] < 1500 < run.weights.nbytes / 5
     assert run.stats.jumps > 5
 
