@@ -57,7 +57,7 @@ def main() -> None:
         choices=TASKS,
         default=TASKS,
         metavar="TASK",
-        help="limits the noisy, shards, realistic, steadiness, averaging and harm suites to some of: "
+        help="limits the suites on mini-batches, and the harm suite, to some of: "
         + "; ".join(TASKS),
     )
     parser.add_argument(

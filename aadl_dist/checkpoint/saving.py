@@ -34,6 +34,7 @@ from aadl_dist.storage.shards import (
     shaped_like,
     with_own_storage,
 )
+from aadl_dist.storage.vectors import Vectors
 from aadl_dist.workarounds import state_dict_being_set
 
 NO_RAW_WARNING = (
@@ -95,7 +96,7 @@ def save_entries(run: Run, ledger: Ledger, with_history: bool) -> list[Entry]:
     beside_parameters = (
         run.options.history_device is not None and state_dict_being_set() is not None
     )
-    rigid = {id(s.parameter) for s in vectors.shards if s.flat and s.flat.is_rigid}
+    rigid = _rigid(vectors)
 
     def entry(parameter: Tensor) -> Entry:
         (average,) = containers[id(parameter)][run.slots.shown].contents
@@ -133,10 +134,13 @@ def _accepted_point(run: Run, parameters: list[Tensor], left_out: set[int]) -> l
         tensors = {PREFIX + run.slots.shown: accepted, CHECKSUMS: _checksums(run, parameter, False)}
         return {name: shaped_like(parameter, tensor) for name, tensor in tensors.items()}
 
-    is_saved = (
-        id(p) in slots and id(p) not in left_out and not is_flattened(p) for p in parameters
-    )
-    return [entry(p) if saved else {} for p, saved in zip(parameters, is_saved, strict=True)]
+    left_out = left_out | (_rigid(vectors) if vectors else set())
+    return [entry(p) if id(p) in slots and id(p) not in left_out else {} for p in parameters]
+
+
+def _rigid(vectors: Vectors) -> set[int]:
+    """Return the ids of the flat shards whose saved tensors must have their shape and dtype."""
+    return {id(shard.parameter) for shard in vectors.shards if shard.flat and shard.flat.is_rigid}
 
 
 def _placeholders(containers: dict[str, Container], device: torch.device) -> Entry:

@@ -110,7 +110,7 @@ def test_ranks_that_become_replicas_later_stay_equal(kind, unlike):
 
 def test_new_replicas_that_their_optimizers_part_again_are_warned():
     def job(rank):
-        run = Run(network(seed=rank), adam, my_data(), acceleration_type="quasi_newton").train(11)
+        run = Run(network(seed=rank), adam, my_data()).train(11)
         run.model = DistributedDataParallel(run.model)
         with pytest.warns(RuntimeWarning, match="replicas that began equal now differ"):
             run.train(10)
