@@ -23,6 +23,11 @@ KINDS = {
     2: ("auto", "identity", "outer_nesterov", "quasi_newton"),
     3: ("auto", "identity", "outer_nesterov", "quasi_newton", "preconditioned"),
 }
+KINDS[4] = (*KINDS[3], "anderson", "auto on noise")
+
+
+def type_of(kind):
+    return kind.split()[0]
 
 
 def results(run):
@@ -119,7 +124,7 @@ def folders(tmp_path_factory):
 
 
 def assert_goes_on(found, recorded, version, kind):
-    if kind != "quasi_newton" and (version, kind) != (3, "preconditioned"):
+    if version == 4 or kind not in ("quasi_newton", "preconditioned"):
         return assert_near(found, recorded)
     # Their moves are chosen otherwise today.
     same = ("weights", "averaged", "steps")
@@ -134,12 +139,13 @@ def test_on_one_process(version, kind, name, folders):
     if name == "pickle":
         run = Run(*pickle.loads((folder / name).read_bytes()), plain=True)
     else:
-        run = Run(with_idle_parts(), adam, with_model=True, acceleration_type=kind)
+        run = Run(with_idle_parts(), adam, with_model=True, acceleration_type=type_of(kind))
         saved = torch.load(folder / name, weights_only=True)
         run.model.load_state_dict(saved["model"])
         run.optimizer.load_state_dict(saved["optimizer"])
     whole = torch.load(folder / "outside.pt", weights_only=True)
-    assert_holds(run, whole, but=["previous", "rows", "columns"] * (kind == "preconditioned"))
+    is_migrated = (version, kind) == (3, "preconditioned")
+    assert_holds(run, whole, but=["previous", "rows", "columns"] * is_migrated)
     recorded = torch.load(folder / "results.pt", weights_only=True)
     with averaged_weights(run.optimizer):
         assert_near(run.model.state_dict(), recorded["shown"])
@@ -181,6 +187,7 @@ def test_distributed_checkpoints_of_2_ranks(layout, ranks, is_partial, folders):
         load_with_dcp(run, folder / "sharded", allow_partial_load=may_lack_keys)
         return results(run)
 
+    folders = {key: folder for key, folder in folders.items() if key[0] < 4}
     found = run_on_ranks(ranks, lambda _: [resumed(kind, f) for (_, kind), f in folders.items()])[0]
     for each, ((version, kind), folder) in zip(found, folders.items(), strict=True):
         recorded = torch.load(folder / "results.pt", weights_only=True)["sharded"]
@@ -191,6 +198,21 @@ def test_distributed_checkpoints_of_2_ranks(layout, ranks, is_partial, folders):
             )
             recorded = with_newest_steps(recorded, iterates, strides)
         assert_goes_on(each, recorded, version, kind)
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [("fsdp2", 2), ("ddp", 3)])
+def test_distributed_checkpoints_of_format_4(layout, ranks, folders):
+    def resumed(kind):
+        run = small_sharded_run(layout, type_of(kind))
+        load_with_dcp(run, folders[4, kind] / "sharded")
+        return results(run)
+
+    found = run_on_ranks(ranks, lambda _: {kind: resumed(kind) for kind in KINDS[4]})[0]
+    for kind in KINDS[4]:
+        recorded = torch.load(folders[4, kind] / "results.pt", weights_only=True)["sharded"]
+        if layout == "ddp" and kind in ("quasi_newton", "preconditioned", "auto on noise"):
+            del recorded["next"], recorded["jumps"]  # whitening depends on how the rows are cut
+        assert_near({key: found[kind][key] for key in recorded}, recorded)
 
 
 def test_local_sgd_of_format_2_goes_on_without_a_warm_up(folders):
