@@ -72,7 +72,9 @@ def fixed_point(
             them, which may be nested. It is not changed.
         tolerance: The run has converged when ‖g(x) - x‖ ≤ `tolerance` · ‖g(x0) - x0‖, in the
             Euclidean norm over all entries. Default: the square root of the machine epsilon of
-            the least precise tensor, which is 1.5e-8 in float64 and 3.5e-4 in float32.
+            the least precise tensor, which is 1.5e-8 in float64 and 3.5e-4 in float32. By
+            default a residual that stalls at rounding errors has converged too, as it may after a
+            warm start.
         max_evaluations: The most calls of `g`. Default: 1000.
         history_depth: The number of iterates kept, from 3 to 500, as in `accelerate`. Walker and
             Ni's m is `history_depth - 2`. Each takes two copies of `x0`. Default: 12.
@@ -94,7 +96,7 @@ def fixed_point(
     """
     _check_arguments(g, tolerance, max_evaluations, history_depth, relaxation)
     unknowns = Unknowns(x0)
-    tolerance = math.sqrt(unknowns.precision) if tolerance is None else tolerance
+    reduction = math.sqrt(unknowns.precision) if tolerance is None else tolerance
     iteration = _Iteration(unknowns, int(history_depth) - 1, float(relaxation))
     norms, cause = iteration.norms, "returned NaN or infinity"
     while True:
@@ -107,8 +109,11 @@ def fixed_point(
             cause = f"raised {error!r}"
         else:
             iteration.record(unknowns.flatten(value))
-        if converged := norms[-1] <= tolerance * norms[0] < math.inf:
+        if converged := norms[-1] <= reduction * norms[0] < math.inf:
             message = f"The residual met the tolerance at evaluation {len(norms)}."
+            break
+        if converged := tolerance is None and iteration.is_at_rounding_errors():
+            message = f"The residual fell to rounding errors within {len(norms)} evaluations."
             break
         if message := _reason_to_stop(iteration, max_evaluations, cause):
             break
@@ -141,6 +146,12 @@ class _Iteration:
         self.norms.append(norm if math.isfinite(norm) else math.inf)
         if norm < self.norms[self.best_index]:
             self.best, self.best_index = self.point, len(self.norms) - 1
+
+    def is_at_rounding_errors(self) -> bool:
+        """Return whether the residual has stopped falling, at a few rounding errors of x."""
+        if len(self.norms) - self.best_index != PATIENCE:
+            return False
+        return self.norms[self.best_index] < ROUNDING_ERRORS * self.unknowns.rounding(self.best)
 
     def advance(self) -> None:
         """Go on to the next point."""
@@ -181,13 +192,12 @@ class _Iteration:
 def _reason_to_stop(iteration: _Iteration, max_evaluations: int, cause: str) -> str:
     """Return the message of a run that has to end unconverged, or "" if it can go on."""
     norms, least = iteration.norms, iteration.norms[iteration.best_index]
-    has_stalled = len(norms) - iteration.best_index == PATIENCE
     if norms[0] == math.inf:
         return "g has no finite value at x0. Start from a point inside its domain."
     if min(norms[-MOST_FAILURES:]) == math.inf:
         reason = f"g {cause} at {MOST_FAILURES} points in a row. Check its domain, or change x0."
-    elif has_stalled and least < ROUNDING_ERRORS * iteration.unknowns.rounding(iteration.best):
-        reason = "Rounding errors keep the residual from falling. Raise tolerance, or use float64."
+    elif iteration.is_at_rounding_errors():
+        reason = "Rounding errors keep the residual from falling. Raise tolerance, or leave it out."
     elif len(norms) == max_evaluations:
         reason = (
             f"The tolerance was not met within max_evaluations={max_evaluations}. Raise that, or "

@@ -13,7 +13,7 @@ SKIP_CAUSES = {
     "non_finite": "NaN or infinity",
     "rejected": "the trial's loss did not fall",
     "no_loss": "the trial returned no loss",
-    "refused": "the next step showed that the loss had not fallen",
+    "refused": "the line search did not accept a trial point",
     "turning": "the weights were circling, as in a game",
     "taken_back": "the next step's gradient or loss rejected the jump",
     "runaway": "paused after jumps were taken back",
@@ -40,7 +40,7 @@ REGIMES = {
     "smooth": "The path is smooth, so jumps are being made. Compare with a plain run for the gain.",
     "noisy": "The path is too noisy for Anderson jumps, as on mini-batches or after convergence.",
     "coasting": "Momentum outlasts the sampling interval, so jumps pause. Raise store_each_nth.",
-    "turning": "The weights circle, as in a game, where jumps would spiral outwards.",
+    "turning": "The weights circle, as in a game or after convergence, so jumps are held back.",
     "runaway": "Jumps raised the loss, so they were taken back and are made more rarely.",
     "erased": "Something overwrites the weights after a jump, such as master weights.",
     "written": "The loop or another optimizer moves these weights too, so no jumps are made.",
@@ -50,7 +50,7 @@ REGIMES = {
     "diverged": "The weights, the gradient or the loss hold NaN or infinity.",
     "warming up": "The optimizer takes its wait_iterations.",
     "descending": "Each step is a quasi-Newton move. The learning rate no longer applies.",
-    "converged": "No move beyond the tolerance helps, so the weights rest until the loss changes.",
+    "converged": "No move beyond the tolerance helps. The weights rest until the gradient changes.",
     "handed over": "The gradients or a constraint made it fall back to the base optimizer.",
     "preconditioning": "Each of the optimizer's steps takes a whitened direction.",
     "outer steps": "Each sync takes an outer step.",
@@ -73,7 +73,8 @@ class Stats:
         syncs: Times that the ranks have exchanged their summaries.
         bytes_exchanged: The size of the results of this rank's collectives so far.
         last_jump_step: The step of the newest jump, or 0 before the first.
-        last_jump_length: The Euclidean length of that jump, over all ranks.
+        last_jump_length: The Euclidean length of that jump, over all ranks. Under "quasi_newton"
+            it is the move to the newest trial point, which the next step may yet refuse.
         advice: A sentence on what to change, if something is certain to be amiss.
         preconditioned: The number of this rank's parameters that are preconditioned.
         not_preconditioned: The number of the others, by cause.
@@ -129,7 +130,7 @@ class Stats:
             )
         if self.preconditioned:
             lines.append(
-                f"  preconditioned: {self.preconditioned} parameters, with a relaxation of "
+                f"  preconditioned: {self.preconditioned} tensors, with a relaxation of "
                 f"{self.relaxation:.2f}"
             )
         if described := _describe(self.not_preconditioned, OBSTACLES):

@@ -215,3 +215,20 @@ def test_plain_tensors_never_communicate():
         return converged
 
     assert run_on_ranks(2, job) == [True, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_warm_start_converges_under_the_default_tolerance(dtype):
+    torch.manual_seed(0)
+    transitions = (5 * torch.randn(40, 3, 40, dtype=dtype)).softmax(-1)
+    rewards = torch.rand(40, 3, dtype=dtype)
+
+    def bellman(values):
+        return (rewards + 0.98 * transitions @ values).amax(1)
+
+    values = torch.zeros(40, dtype=dtype)
+    for _ in range(3):
+        result = fixed_point(bellman, values)
+        assert result.converged, result.message
+        values = result.x
+    assert (bellman(values) - values).norm() < 16 * torch.finfo(dtype).eps * values.norm()
