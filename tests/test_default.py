@@ -122,3 +122,15 @@ def test_methods_run_between_the_users_hooks(kind, hooks_first):
         assert run.train(1).model[2].weight.min() >= 0
     assert_same(masked[0], start)
     assert run.stats.jumps
+
+
+@pytest.mark.parametrize(("reversal", "is_noisy"), [(0.1, True), (2.0, False)])
+def test_only_a_marked_overshoot_delays_the_preconditioner(reversal, is_noisy):
+    """The first gradients of a transformer share a large mean, which turns during the warm-up."""
+    torch.manual_seed(0)
+    weight, mean = torch.zeros(64, 64, requires_grad=True), torch.randn(64, 64)
+    optimizer = accelerate(torch.optim.SGD([weight], 0.01))
+    for step in range(1, 12):
+        weight.grad = (-reversal if step <= 5 else 1) * mean + torch.randn(64, 64)
+        optimizer.step()
+    assert (stats(optimizer).regime == "preconditioning") == is_noisy

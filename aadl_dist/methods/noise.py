@@ -99,9 +99,10 @@ class NoiseTest(Switch):
         # An overshoot reverses the gradient.
         overshoot = max(-float((gram / np.outer(lengths, lengths)).min()), 0.0)
         strides = (step.number - (moved_at or STRIDES_TO_FIRST_JUMP * step.stride)) / step.stride
-        jumps_fail = strides >= PATIENCE or not (moved_at or overshoot)
-        is_noisy = share > CERTAIN + overshoot / 2 or (share > NOISY and jumps_fail)
-        return "noisy" if is_noisy else "smooth"
+        threshold = NOISY if strides >= PATIENCE else CERTAIN + overshoot / 2
+        if not moved_at:  # no jump has shown the path to be smooth
+            threshold = min(threshold, NOISY + 2 * overshoot)
+        return "noisy" if share > threshold else "smooth"
 
 
 def unexplained_share(gram: Array) -> float:
