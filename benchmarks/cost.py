@@ -26,14 +26,15 @@ Shapes = list[tuple[int, ...]]
 MMAP_THRESHOLD = -3  # glibc's M_MMAP_THRESHOLD
 
 
-class Idle(torch.optim.Optimizer):
-    """Its step does nothing, so all the time that a step takes is the accelerator's."""
+class Timed(torch.optim.Optimizer):
+    """Its step calls `move` and times it, so that the rest of a step is the accelerator's."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], move: Callable[[], Any]) -> None:
         super().__init__(parameters, {"lr": 1.0})
+        self.move, self.device, self.seconds = move, parameters[0].device.type, 0.0
 
     def step(self, closure: Any = None) -> Any:
-        return None
+        self.seconds = seconds(self.move, self.device)
 
 
 def seconds(action: Callable[[], Any], device: str = "cpu") -> float:
@@ -70,13 +71,12 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
     for weight in weights:
         weight.requires_grad_().grad = torch.ones_like(weight)
 
-    def prepare(parameters: list[Tensor]) -> torch.optim.Optimizer:
-        optimizer = Idle(parameters)
+    def prepare(parameters: list[Tensor], move: Callable[[], Any]) -> Timed:
+        optimizer = Timed(parameters, move)
         dtype = torch.bfloat16 if variant == "bfloat16" else None
         kind = variant if variant in ("anderson", "identity", "outer_nesterov") else "auto"
-        return accelerate(
-            optimizer, kind, store_each_nth=1, history_dtype=dtype, precondition=False
-        )
+        accelerate(optimizer, kind, store_each_nth=1, history_dtype=dtype, precondition=False)
+        return optimizer
 
     @torch.no_grad()
     def descend() -> None:
@@ -85,18 +85,14 @@ def cycle(shapes: Shapes, variant: str, device: str, _rank: int) -> Row:
 
     # Load the libraries' code before memory is measured.
     tiny = torch.ones(99, device=device, requires_grad=True)
-    warm_up = prepare([tiny])
+    warm_up = prepare([tiny], lambda: tiny.detach().mul_(torch.linspace(0.9, 1, 99, device=device)))
     for _ in range(6):
-        tiny.detach().mul_(torch.linspace(0.9, 1, 99, device=device))
         warm_up.step()
     descend()
 
     before = reset_peak(device)
-    optimizer = prepare(weights)
-    times = []
-    for _ in range(14):
-        descend()
-        times.append(seconds(optimizer.step, device))
+    optimizer = prepare(weights, descend)
+    times = [seconds(optimizer.step, device) - optimizer.seconds for _ in range(14)]
     extra = memory("VmHWM", device) - before
     if variant != "identity" and stats(optimizer).jumps < 9:
         raise RuntimeError(f"the timed steps did not all jump:\n{stats(optimizer)}")

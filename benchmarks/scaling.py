@@ -156,7 +156,7 @@ def _preconditioner_counts(shapes: Shapes, shards: int) -> tuple[Counter[str], i
         with _Kernels(counts):
             for row in range(2 * CHANGES):
                 batch.record(step, *divmod(row, 2))  # type: ignore[arg-type]
-            evidence_of(batch, is_due=True)
+            evidence_of(batch, is_due=True, steps=REFRESH_PERIOD)
             batch.learn(CHANGES)
             batch.rows.refresh()
             batch.columns.refresh()

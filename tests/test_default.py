@@ -134,3 +134,28 @@ def test_only_a_marked_overshoot_delays_the_preconditioner(reversal, is_noisy):
         weight.grad = (-reversal if step <= 5 else 1) * mean + torch.randn(64, 64)
         optimizer.step()
     assert (stats(optimizer).regime == "preconditioning") == is_noisy
+
+
+def test_tiny_steps_are_lengthened_from_the_start():
+    """Fine-tuning may be over before the relaxation has its four iterates."""
+
+    def relaxation(learning_rate):
+        run = Run(optimizer=lambda p: torch.optim.Adam(p, learning_rate), plain=True)
+        accelerate(run.optimizer, "preconditioned")
+        return train(run, 20, lambda _: True).stats.relaxation
+
+    assert (relaxation(1e-5), relaxation(0.03)) == (4, 1)
+
+
+def test_a_surging_gradient_gets_the_optimizers_own_step():
+    torch.manual_seed(0)
+    weight = torch.zeros(16, 16, requires_grad=True)
+    optimizer = accelerate(torch.optim.SGD([weight], 0.1), "preconditioned")
+
+    def is_plain(size):
+        weight.grad = size * torch.randn(16, 16) * torch.linspace(0.1, 1, 16)
+        expected = weight.detach() - 0.1 * weight.grad
+        optimizer.step()
+        return torch.allclose(weight, expected, atol=1e-6)
+
+    assert [is_plain(size) for size in [1] * 25 + [10, 1]][-3:] == [False, True, False]

@@ -86,6 +86,7 @@ class Batch:
         self.iterates, self._recent = samples[:, :ITERATES], samples[:, ITERATES:-1]
         self._stored = samples[:, -1]
         self._start: Tensor | None = None
+        self._votes = self._zero
         self._kept: float | Tensor = 1.0  # the share of the weights that their decay leaves
         for index, plan in enumerate(plans):
             contents = {
@@ -113,7 +114,8 @@ class Batch:
         size.nan_to_num_(0.0, 0.0, 0.0)
         earlier = torch.where(usual > 0, usual, size)
         torch.lerp(earlier, torch.minimum(size, 2 * earlier), 0.05 * size.sign(), out=usual)
-        return (size - SURGE * earlier).sign_().mul_(size.sign())
+        self._votes = (size - SURGE * earlier).sign_().mul_(size.sign())
+        return self._votes
 
     def _notice_writes(self, weights: Tensor, follows_iterate: bool) -> None:
         """Pause the matrices that the loop has written since the last step.
@@ -196,7 +198,8 @@ class Batch:
         notes.usual_whitened.lerp_(whitened_length.nan_to_num_(0.0, 0.0), weight)
         # The usual ratio, but never a longer step than the optimizer's: unsteady runs diverge.
         scale = torch.minimum(notes.usual_step / notes.usual_whitened, ratio)
-        return scale, trust.masked_fill_(notes.pause > 0, 0)
+        # SGD at the edge of stability survives a surge only by its own steps.
+        return scale, trust.masked_fill_((notes.pause > 0) | (self._votes > 0), 0)
 
     def sample_weights(self, is_iterate: bool) -> Tensor:
         """Sample the weights at a refresh, and return the samples of the last three refreshes.

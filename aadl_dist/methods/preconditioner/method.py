@@ -152,7 +152,7 @@ class Preconditioner(Method):
                     if not steps_left:
                         lengths[batch] = difference.norm()
             if not steps_left:
-                self._refresh(step, changes, lengths)
+                self._refresh(step, spacing, changes, lengths)
         if acts:
             step.publish()
             step.count("jump", "preconditioning", state.length)
@@ -184,7 +184,9 @@ class Preconditioner(Method):
     def _batches(self, step: Context) -> Batches:
         return step.vectors.workspaces[self.name]
 
-    def _refresh(self, step: Context, changes: int, lengths: dict[Batch, Tensor]) -> None:
+    def _refresh(
+        self, step: Context, spacing: int, changes: int, lengths: dict[Batch, Tensor]
+    ) -> None:
         """Update the relaxation and the factors. All ranks in `step.ranks` call it together."""
         batches, relaxation = self._batches(step), self.state.relaxation
         is_due = relaxation.is_due(step.number, REFRESH_PERIOD)
@@ -192,7 +194,7 @@ class Preconditioner(Method):
         for batch in batches.filled:
             surges = batch.notes.surges
             others = torch.stack([surges.max(), lengths.get(batch, surges.new_zeros(()))])
-            numbers.append(torch.cat([evidence_of(batch, is_due), others]))
+            numbers.append(torch.cat([evidence_of(batch, is_due, spacing * changes), others]))
             surges.zero_()
         read = torch.stack([n.to(numbers[0]) for n in numbers]).tolist() if numbers else []
         for batch, (*evidence, surged, length) in zip(batches.filled, read, strict=True):

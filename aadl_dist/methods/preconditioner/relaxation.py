@@ -2,7 +2,8 @@
 
 Each rank keeps a sample of four iterates, and the ranks gather the cosines between their
 differences, the residuals. Residuals that point the same way show that the steps are too short. The
-best length is near where they stop doing so.
+best length is near where they stop doing so. Until there are four iterates, only steps that are
+tiny beside the weights are lengthened.
 """
 
 import math
@@ -25,7 +26,10 @@ BACK_OFF = 0.8  # at each step at which most gradients surge
 # Below this cosine between the last two refresh periods, the weights swing to and fro, as the
 # players of a GAN do. Longer steps would widen the swings, which far-apart iterates do not show.
 SWING = -0.1
-EVIDENCE = 4  # numbers
+# Steps that move the weights by less than this share, as in fine-tuning, are limited by their
+# length and not by noise. Whitening alone would slow them, by shortening their steepest directions.
+SMALL_STEP = 0.002
+EVIDENCE = 6  # numbers
 
 
 @dataclass
@@ -51,7 +55,7 @@ class Relaxation:
 
     def update(self, evidence: Array, step: int, is_due: bool, learning_rate_share: float) -> None:
         """Adjust the factor at a refresh, given the sum of `evidence_of` over all ranks."""
-        matrices, *sums = evidence.tolist()
+        young, shortfall, matrices, *sums = evidence.tolist()
         agreement, zigzag, swing = (total / (matrices or 1) for total in sums)
         change = swing if swing < SWING else 0.0
         self.has_swung |= change < 0
@@ -62,21 +66,28 @@ class Relaxation:
             may_rise = learning_rate_share >= 0.5 and not self.has_swung
             change += trend if may_rise else min(trend, 0.0)
             self.sampled_at, self.has_swung = step, swing < SWING
-        self.factor = min(max(self.factor * math.exp(GAIN * change), 1.0), LARGEST)
+        growth = shortfall / young if young and not matrices else GAIN * change
+        self.factor = min(max(self.factor * math.exp(growth), 1.0), LARGEST)
 
 
-def evidence_of(batch: Batch, is_due: bool) -> Tensor:
-    """Sample the weights. Return the number of matrices that have moved, and three sums over them.
+def evidence_of(batch: Batch, is_due: bool, steps: int) -> Tensor:
+    """Sample the weights, `steps` after the last refresh, and return sums over the matrices.
 
-    The sums are of the cosines between residuals, between steps, and between refresh periods.
+    Of those without four iterates: their number, and log(`SMALL_STEP` / their relative step). Of
+    the others: their number, and the cosines between residuals, steps and refresh periods.
     """
-    swings = _cosines(*batch.sample_weights(is_due).diff(dim=1).unbind(1))
+    recent = batch.sample_weights(is_due)
+    moves, is_active = recent.diff(dim=1), batch.notes.pause.flatten() == 0
+    swings, has_iterates = _cosines(*moves.unbind(1)), batch.iterates[:, 0].any(1)
+    shortfall = (SMALL_STEP * steps * recent[:, -1].norm(dim=1) / moves[:, -1].norm(dim=1)).log()
+    is_young = is_active & ~has_iterates & shortfall.isfinite()
+    shortfall = shortfall.clamp_(-math.log(LARGEST), math.log(LARGEST)).where(is_young, 0)
     # The residual in between is left out, because momentum correlates neighbours.
     older, _, newest = batch.iterates.diff(dim=1).unbind(1)
     cosines = _cosines(older, newest)
-    counts = batch.iterates[:, 0].any(1) & (cosines != 0) & (batch.notes.pause.flatten() == 0)
     terms = torch.stack([torch.ones_like(cosines), cosines, batch.notes.cosine.flatten(), swings])
-    return terms.mul_(counts).sum(1)
+    terms.mul_(is_active & has_iterates & (cosines != 0))
+    return torch.cat([is_young[None], shortfall[None], terms]).sum(1)
 
 
 def _cosines(*pair: Tensor) -> Tensor:
