@@ -142,7 +142,7 @@ def test_tiny_steps_are_lengthened_from_the_start():
     def relaxation(learning_rate):
         run = Run(optimizer=lambda p: torch.optim.Adam(p, learning_rate), plain=True)
         accelerate(run.optimizer, "preconditioned")
-        return train(run, 20, lambda _: True).stats.relaxation
+        return train(run, range(20), lambda _: True).stats.relaxation
 
     assert (relaxation(1e-5), relaxation(0.03)) == (4, 1)
 

@@ -46,7 +46,8 @@ def moves_of(weight, steps, **options):
 
 def test_it_equals_its_twin_without_an_eigendecomposition():
     torch.manual_seed(0)
-    steps = torch.randn(45, 6, 9).double() * torch.logspace(-0.5, 0.5, 9) * torch.rand(45, 1, 1)
+    steps = torch.randn(45, 6, 9).double() * torch.logspace(-0.5, 0.5, 9)
+    steps *= 0.5 + torch.rand(45, 1, 1)  # they vary, but none surges
     with mock.patch("torch.linalg.eigh", side_effect=AssertionError):
         weight = torch.zeros(6, 3, 3).double()
         moves = list(moves_of(weight, steps.view(45, 6, 3, 3), history_dtype=torch.float64))
