@@ -129,8 +129,9 @@ class Stats:
                 f"{self.condition_number:.3g}"
             )
         if self.preconditioned:
+            tensors = "tensor" if self.preconditioned == 1 else "tensors"
             lines.append(
-                f"  preconditioned: {self.preconditioned} tensors, with a relaxation of "
+                f"  preconditioned: {self.preconditioned} {tensors}, with a relaxation of "
                 f"{self.relaxation:.2f}"
             )
         if described := _describe(self.not_preconditioned, OBSTACLES):
