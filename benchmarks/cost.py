@@ -138,7 +138,8 @@ def _model_and_batch(name: str) -> tuple[nn.Module, Tensor, Tensor]:
 
 def preconditioning_overhead(name: str, device: str, _rank: int) -> float:
     """Return the preconditioner's time over the rest of a training step, as a mean of 20."""
-    model, inputs, targets = (part.to(device) for part in _model_and_batch(name))
+    model, inputs, targets = _model_and_batch(name)
+    model, inputs, targets = model.to(device), inputs.to(device), targets.to(device)
     optimizer: torch.optim.Optimizer = (
         torch.optim.AdamW(model.parameters(), 1e-3)
         if name == "GPT"

@@ -41,7 +41,7 @@ def _cut(ranks: int, shard: Shard) -> list[Matrix]:
 
 
 def _add_up(batches: Any) -> list[Any]:
-    covariances = defaultdict(list)
+    covariances: dict[int, list[Any]] = defaultdict(list)
     for plan in batches._plans:
         if container := plan.containers.get("column_covariance"):
             covariances[plan.matrix.shard.number] += container.contents
