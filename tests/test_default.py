@@ -159,3 +159,13 @@ def test_a_surging_gradient_gets_the_optimizers_own_step():
         return torch.allclose(weight, expected, atol=1e-6)
 
     assert [is_plain(size) for size in [1] * 25 + [10, 1]][-3:] == [False, True, False]
+
+
+def test_steps_that_shrink_by_converging_are_not_lengthened():
+    torch.manual_seed(0)
+    weight, goal = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8)
+    optimizer = accelerate(torch.optim.SGD([weight], 0.3), "preconditioned")
+    for _ in range(40):
+        weight.grad = weight.detach() - goal
+        optimizer.step()
+    assert stats(optimizer).relaxation == 1

@@ -66,7 +66,10 @@ class Relaxation:
             may_rise = learning_rate_share >= 0.5 and not self.has_swung
             change += trend if may_rise else min(trend, 0.0)
             self.sampled_at, self.has_swung = step, swing < SWING
-        growth = shortfall / young if young and not matrices else GAIN * change
+        # Only the first estimate falls between two iterates. Steps that became tiny after it
+        # belong to a run that is converging, and are left alone.
+        began_tiny = young and not matrices and (self.factor > 1 or not is_due)
+        growth = shortfall / young if began_tiny else GAIN * change
         self.factor = min(max(self.factor * math.exp(growth), 1.0), LARGEST)
 
 
