@@ -12,7 +12,7 @@ from aadl_dist.checkpoint import transfer
 from aadl_dist.engine.reporting import stats_of
 from aadl_dist.methods.preconditioner.eligibility import choice_of
 from aadl_dist.methods.presets import refuse_unused
-from aadl_dist.options import Options
+from aadl_dist.options import Options, check_limits
 from aadl_dist.report import Stats
 
 OptimizerT = TypeVar("OptimizerT", bound=Optimizer)
@@ -152,7 +152,7 @@ def accelerate(
     arguments = dict(locals())
     inner, wrappers = attach.unwrap(arguments.pop("optimizer"))
     options = Options(**arguments)
-    options.check_limits()
+    check_limits(options.as_dict())
     refuse_unused(options)
     for group in inner.param_groups:
         choice_of(group)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, Generic, TypeVar
+from numbers import Real
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aadl_dist.methods.anderson.classical import solve_by_qr
 from aadl_dist.methods.anderson.unknowns import Unknowns
-from aadl_dist.options import LIMITS
+from aadl_dist.options import RULES, Rule, check_limits
 
 X = TypeVar("X")
 
@@ -94,10 +94,15 @@ def fixed_point(
         >>> result.converged, round(result.x.item(), 6)
         (True, 0.739085)
     """
-    _check_arguments(g, tolerance, max_evaluations, history_depth, relaxation)
+    Rule(Callable, "a function that maps x to g(x)").check("g", g)
+    Rule(Real, "a number >= 0", lambda x: x >= 0).check("tolerance", tolerance, is_optional=True)
+    Rule.integers(1).check("max_evaluations", max_evaluations)
+    history_depth = RULES["history_depth"].check("history_depth", history_depth)
+    relaxation = RULES["relaxation"].check("relaxation", relaxation)
+    check_limits({"tolerance": tolerance, "history_depth": history_depth, "relaxation": relaxation})
     unknowns = Unknowns(x0)
     reduction = math.sqrt(unknowns.precision) if tolerance is None else tolerance
-    iteration = _Iteration(unknowns, int(history_depth) - 1, float(relaxation))
+    iteration = _Iteration(unknowns, history_depth - 1, relaxation)
     norms, cause = iteration.norms, "returned NaN or infinity"
     while True:
         try:
@@ -207,24 +212,3 @@ def _reason_to_stop(iteration: _Iteration, max_evaluations: int, cause: str) -> 
     else:
         return ""
     return f"{reason} x is the best point, whose residual is {least / norms[0]:.2g} of the first."
-
-
-def _check_arguments(
-    g: Any, tolerance: Any, max_evaluations: Any, history_depth: Any, relaxation: Any
-) -> None:
-    if not callable(g):
-        raise TypeError(f"g must be a function that maps x to g(x), got {type(g).__name__}")
-    deepest, largest = LIMITS["history_depth"], LIMITS["relaxation"]
-    if tolerance is not None:
-        _check("tolerance", tolerance, Real, "None or a number from 0 to 1", lambda x: 0 <= x <= 1)
-    _check("max_evaluations", max_evaluations, Integral, "an integer >= 1", lambda n: n >= 1)
-    allowed = f"an integer from 3 to {deepest}"
-    _check("history_depth", history_depth, Integral, allowed, lambda n: 3 <= n <= deepest)
-    allowed = f"a number > 0 and at most {largest}"
-    _check("relaxation", relaxation, Real, allowed, lambda x: 0 < x <= largest)
-
-
-def _check(name: str, value: Any, kind: type, allowed: str, fits: Callable[[Any], bool]) -> None:
-    has_type = isinstance(value, kind) and not isinstance(value, bool)
-    if not (has_type and fits(value)):
-        raise (ValueError if has_type else TypeError)(f"{name} must be {allowed}, got {value!r}")

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,47 @@ LIMITS = {
     "outer_lr": 100,
     "tolerance": 1,
     "dense_limit": 16_000,
+}
+
+
+class Rule(NamedTuple):
+    """The values that an argument may take, and a description of them for errors."""
+
+    kind: Any
+    allowed: str
+    fits: Callable[[Any], bool] = lambda _: True
+
+    @classmethod
+    def integers(cls, least: int) -> "Rule":
+        return cls(Integral, f"an integer >= {least}", lambda value: value >= least)
+
+    def check(self, name: str, value: Any, is_optional: bool = False) -> Any:
+        """Return the value, with a number as a plain int or float, or raise an error naming it."""
+        if value is None and is_optional:
+            return None
+        number = {Integral: int, Real: float}.get(self.kind)
+        has_type = isinstance(value, self.kind) and not (number and isinstance(value, bool))
+        if not (has_type and self.fits(value)):
+            allowed = f"{self.allowed}, or None" if is_optional else self.allowed
+            raise (ValueError if has_type else TypeError)(complaint(name, allowed, value))
+        return number(value) if number else value
+
+
+FLAG = Rule(bool, "True or False")
+POSITIVE = Rule(Real, "a finite number > 0", lambda value: 0 < value < math.inf)
+RULES = {
+    **dict.fromkeys(("average", "save_history", "distributed", "local_sgd", "precondition"), FLAG),
+    **dict.fromkeys(("relaxation", "outer_lr", "tolerance"), POSITIVE),
+    **dict.fromkeys(("wait_iterations", "dense_limit"), Rule.integers(0)),
+    **dict.fromkeys(("store_each_nth", "frequency", "sync_frequency"), Rule.integers(1)),
+    "history_depth": Rule.integers(3),
+    "reg_acc": Rule(Real, "a finite number >= 0", lambda value: 0 <= value < math.inf),
+    "outer_momentum": Rule(Real, "a number >= 0 and less than 1", lambda value: 0 <= value < 1),
+    "safeguard": Rule((bool, Callable), "True, False or a callable that returns the loss"),
+    "model": Rule(torch.nn.Module, "a torch.nn.Module"),
+    "process_group": Rule(dist.ProcessGroup, "a process group that this rank belongs to"),
+    # float16 is left out because small differences underflow in it.
+    "history_dtype": Rule(torch.dtype, f"one of {HISTORY_DTYPES}", HISTORY_DTYPES.__contains__),
 }
 
 
@@ -51,41 +93,17 @@ class Options:
     dense_limit: int | None = None
 
     def __post_init__(self) -> None:
+        normalise = partial(object.__setattr__, self)
         if isinstance(self.acceleration_type, str):
-            self._normalise("acceleration_type", self.acceleration_type.lower())
-        self._check_real("relaxation", allow_zero=False)
-        self._check_real("reg_acc", allow_zero=True)
-        for name in ("outer_lr", "tolerance"):
-            if getattr(self, name) is not None:
-                self._check_real(name, allow_zero=False)
-        if self.outer_momentum is not None:
-            self._check_real("outer_momentum", allow_zero=True)
-            if self.outer_momentum >= 1:
-                raise ValueError(self.complaint("outer_momentum", "less than 1"))
-        self._check_integer("wait_iterations", 0)
-        self._check_integer("history_depth", 3)
-        self._check_integer("store_each_nth", 1, optional=True)
-        self._check_integer("frequency", 1, optional=True)
-        self._check_integer("sync_frequency", 1)
-        self._check_integer("dense_limit", 0, optional=True)
-        self._check_flag("average")
-        self._check_flag("save_history")
-        self._check_flag("distributed", optional=True)
-        self._check_flag("local_sgd", optional=True)
-        self._check_flag("precondition", optional=True)
-        self._check_device("history_device")
-        self._check_device("compute_device")
-        self._check_objects()
-        self._check_cooperation()
-
-    def check_limits(self) -> None:
-        """Raise ValueError for an option above its limit.
-
-        Only `accelerate` calls this, because an old pickle may hold a larger value.
-        """
-        for name, limit in LIMITS.items():
-            if (getattr(self, name) or 0) > limit:
-                raise ValueError(self.complaint(name, f"at most {limit}"))
+            normalise("acceleration_type", self.acceleration_type.lower())
+        for name, rule in RULES.items():
+            normalise(name, rule.check(name, getattr(self, name), getattr(Options, name) is None))
+        for name in ("history_device", "compute_device"):
+            normalise(name, _device(name, getattr(self, name)))
+        for name in ("local_sgd", "process_group"):
+            if self.distributed is False and getattr(self, name) not in (None, False):
+                allowed = "None with distributed=False, which never communicates"
+                raise ValueError(self.complaint(name, allowed))
 
     def as_dict(self) -> dict[str, Any]:
         """Return the options by name, without the deep copies that `dataclasses.asdict` makes."""
@@ -104,78 +122,39 @@ class Options:
 
     def complaint(self, name: str, allowed: str) -> str:
         """Return the error message for an option whose value is not what `allowed` describes."""
-        return f"{name} must be {allowed}, got {getattr(self, name)!r}"
+        return complaint(name, allowed, getattr(self, name))
 
-    def _normalise(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
 
-    def _check_real(self, name: str, allow_zero: bool) -> None:
-        value = getattr(self, name)
-        complaint = self.complaint(name, f"a finite number {'>=' if allow_zero else '>'} 0")
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(complaint)
-        if not math.isfinite(value) or value < 0 or (value == 0 and not allow_zero):
-            raise ValueError(complaint)
-        self._normalise(name, float(value))
+def complaint(name: str, allowed: str, value: Any) -> str:
+    return f"{name} must be {allowed}, got {value!r}"
 
-    def _check_integer(self, name: str, least: int, optional: bool = False) -> None:
-        value = getattr(self, name)
-        if value is None and optional:
-            return
-        complaint = self.complaint(name, f"an integer >= {least}{' or None' if optional else ''}")
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(complaint)
-        if value < least:
-            raise ValueError(complaint)
-        self._normalise(name, int(value))
 
-    def _check_flag(self, name: str, optional: bool = False) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, bool) and not (optional and value is None):
-            allowed = "True, False or None" if optional else "True or False"
-            raise TypeError(self.complaint(name, allowed))
+def check_limits(values: dict[str, Any]) -> None:
+    """Raise ValueError for a value above its limit. `Options` does not, to spare old pickles."""
+    for name, limit in LIMITS.items():
+        if (values.get(name) or 0) > limit:
+            raise ValueError(complaint(name, f"at most {limit}", values[name]))
 
-    def _check_device(self, name: str) -> None:
-        """Check that the option names a usable device, and convert it to a `torch.device`."""
-        value = getattr(self, name)
-        if value is None:
-            return
-        complaint = self.complaint(name, "None or an available device, such as 'cpu'")
-        if name == "history_device" and (isinstance(value, bool) or callable(value)):
-            raise TypeError(
-                f"{complaint}. Some AADL scripts pass safeguard as the tenth argument, where "
-                "history_device stands: pass it by keyword, as safeguard=..."
-            )
-        if isinstance(value, bool) or not isinstance(value, str | int | torch.device):
-            raise TypeError(complaint)
-        try:
-            device = torch.empty(0, device=value).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise ValueError(f"{complaint} ({str(error).splitlines()[0]})") from error
-        if device.type == "meta":
-            raise ValueError(complaint)
-        self._normalise(name, device)
 
-    def _check_objects(self) -> None:
-        if not (isinstance(self.safeguard, bool | None) or callable(self.safeguard)):
-            allowed = "None, True, False or a callable that returns the loss"
-            raise TypeError(self.complaint("safeguard", allowed))
-        if not isinstance(self.model, torch.nn.Module | None):
-            raise TypeError(self.complaint("model", "a torch.nn.Module or None"))
-        if self.process_group is not None and not isinstance(self.process_group, dist.ProcessGroup):
-            allowed = "None or a process group that this rank belongs to"
-            raise TypeError(self.complaint("process_group", allowed))
-        if self.history_dtype is not None and self.history_dtype not in HISTORY_DTYPES:
-            # float16 is left out because small differences underflow in it.
-            kind = ValueError if isinstance(self.history_dtype, torch.dtype) else TypeError
-            raise kind(self.complaint("history_dtype", f"None or one of {HISTORY_DTYPES}"))
-
-    def _check_cooperation(self) -> None:
-        """Refuse options that need communication if `distributed` is False."""
-        for name in ("local_sgd", "process_group"):
-            if self.distributed is False and getattr(self, name) not in (None, False):
-                allowed = "None with distributed=False, which never communicates"
-                raise ValueError(self.complaint(name, allowed))
+def _device(name: str, value: Any) -> torch.device | None:
+    """Return the usable device that an option names, or None if it is not set."""
+    if value is None:
+        return None
+    message = complaint(name, "None or an available device, such as 'cpu'", value)
+    if name == "history_device" and (isinstance(value, bool) or callable(value)):
+        raise TypeError(
+            f"{message}. Some AADL scripts pass safeguard as the tenth argument, where "
+            "history_device stands: pass it by keyword, as safeguard=..."
+        )
+    if isinstance(value, bool) or not isinstance(value, str | int | torch.device):
+        raise TypeError(message)
+    try:
+        device = torch.empty(0, device=value).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"{message} ({str(error).splitlines()[0]})") from error
+    if device.type == "meta":
+        raise ValueError(message)
+    return device
 
 
 DEFAULTS = Options("auto").as_dict()
