@@ -89,8 +89,3 @@ def _spacing(group: Any) -> int:
     """Return the distance between a group's ranks, which orders a mesh's axes alike everywhere."""
     first, second, *_ = dist.get_process_group_ranks(group)
     return abs(second - first)
-
-
-def is_flat(shard: Shard) -> bool:
-    """Return whether a shard was cut without regard to the weights' shapes."""
-    return shard.flat is not None

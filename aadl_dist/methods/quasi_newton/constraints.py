@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aadl_dist.distributed.exchange import Exchange, is_flat
+from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.methods.quasi_newton.space import Part
 from aadl_dist.storage.containers import Container, Containers
 from aadl_dist.storage.shards import whole_shape
@@ -86,7 +86,7 @@ class Positives:
             shard.number: (part, place, torch.ones(1, device=part.first.device))
             for part in parts
             for place, shard in enumerate(part.bucket.shards)
-            if whole_shape(shard).numel() and not is_flat(shard)
+            if whole_shape(shard).numel() and not shard.flat
         }
         self._known: list[tuple[Part, int]] = []
 

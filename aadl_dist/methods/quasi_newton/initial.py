@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aadl_dist.distributed.exchange import Exchange, is_flat
+from aadl_dist.distributed.exchange import Exchange
 from aadl_dist.methods.quasi_newton.kronecker import Kronecker, Plan
 from aadl_dist.methods.quasi_newton.space import Part
 from aadl_dist.storage.containers import Container, Containers
@@ -52,9 +52,9 @@ class InitialHessian:
         for part in parts:
             for shard, *views in zip(part.bucket.shards, part.firsts, part.seconds, strict=True):
                 # FSDP1 gathers a checkpoint by its keys, so an empty flat shard shows them too.
-                if not (is_flat(shard) or whole_shape(shard).numel()):
+                if not (shard.flat or whole_shape(shard).numel()):
                     continue
-                if not is_flat(shard) and (plan := Plan.of(Matrix.of(shard, finds_experts=False))):
+                if not shard.flat and (plan := Plan.of(Matrix.of(shard, finds_experts=False))):
                     shaped.append((plan, *views))
                     self.containers[id(shard.parameter)] = plan.containers
                 else:

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from aadl_dist import objective
 from aadl_dist.distributed.collectives import Array
-from aadl_dist.distributed.exchange import is_flat
 from aadl_dist.methods.interface import Context, Method
 from aadl_dist.methods.quasi_newton import space
 from aadl_dist.methods.quasi_newton.closures import ClosureWatch
@@ -192,7 +191,7 @@ class QuasiNewton(Method):
         is_needed = self.state.phase != "searching" or step.number % UPDATE_PERIOD == 0
         if is_needed or type(step.optimizer) not in SKIPPABLE:
             return False
-        return not any(part.decay or is_flat(part.bucket.shards[0]) for part in parts)
+        return not any(part.decay or part.bucket.shards[0].flat for part in parts)
 
     def _work(self, step: Context) -> InverseHessian:
         return step.vectors.workspaces[self.name]
