@@ -147,7 +147,7 @@ def _preconditioner_counts(shapes: Shapes, shards: int) -> tuple[Counter[str], i
     for batch in batches:
         every_step: Counter[str] = Counter()
         with _Kernels(every_step):
-            batch.remember_start(1e-4, None, False)
+            batch.notice_surges(batch.remember_start(1e-4, False), False, is_adaptive=True)
             step = batch.take_step(None)
             assert step is not None
             batch.correct(step, Relaxation().now(batch))

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from problems import Run, adam, assert_same, flat, regression
+from problems import Run, adam, assert_same, flat, regression, sgd
 from torch import nn
 
 from aadl_dist import accelerate, averaged_weights, stats
@@ -147,18 +147,38 @@ def test_tiny_steps_are_lengthened_from_the_start():
     assert (relaxation(1e-5), relaxation(0.03)) == (4, 1)
 
 
-def test_a_surging_gradient_gets_the_optimizers_own_step():
+def plain_steps(make, sizes):
+    """Return the numbers of the steps after the second that are the optimizer's own."""
     torch.manual_seed(0)
-    weight = torch.zeros(16, 16, requires_grad=True)
-    optimizer = accelerate(torch.optim.SGD([weight], 0.1), "preconditioned")
+    weights = [torch.zeros(16, 16, requires_grad=True) for _ in range(2)]
+    optimizers, found = [accelerate(make(weights[:1]), "preconditioned"), make(weights[1:])], []
+    for number, size in enumerate(sizes, 1):
+        gradient = size * torch.randn(16, 16) * torch.linspace(0.1, 1, 16)
+        weights[1].detach().copy_(weights[0])
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = gradient
+            optimizer.step()
+        found += [number] * (number > 2 and torch.equal(*weights))
+        assert stats(optimizers[0]).preconditioned == 1
+    return found
 
-    def is_plain(size):
-        weight.grad = size * torch.randn(16, 16) * torch.linspace(0.1, 1, 16)
-        expected = weight.detach() - 0.1 * weight.grad
-        optimizer.step()
-        return torch.allclose(weight, expected, atol=1e-6)
 
-    assert [is_plain(size) for size in [1] * 25 + [10, 1]][-3:] == [False, True, False]
+@pytest.mark.parametrize(("make", "expected"), [(sgd, [26, 27, 28, 29, 30]), (adam, [])])
+def test_after_a_surge_only_sgd_takes_its_own_steps(make, expected):
+    assert plain_steps(make, [1] * 25 + [2.5] + [1] * 9) == expected
+
+
+def test_gradients_that_grow_from_nothing_are_no_surge():
+    """They do so behind a layer that starts at 0, as the head of a vision transformer does."""
+    assert plain_steps(sgd, [1e-3 * min(step, 10) ** 3 for step in range(1, 40)]) == []
+
+
+def test_tiny_steps_are_not_lengthened_when_the_factors_start_again_in_mid_run():
+    run = Run(optimizer=lambda p: torch.optim.Adam(p, 0.03), acceleration_type="preconditioned")
+    train(run, range(300), lambda _: True)
+    before, run.optimizer.param_groups[0]["lr"] = run.stats.relaxation, 1e-5
+    run.optimizer.add_param_group({"params": [torch.ones(2, requires_grad=True)]})
+    assert train(run, range(80), lambda _: True).stats.relaxation <= before < 4
 
 
 def test_steps_that_shrink_by_converging_are_not_lengthened():

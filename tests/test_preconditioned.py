@@ -92,6 +92,19 @@ def test_the_relaxation_stays_down_while_the_weights_swing_round_a_drift():
     assert (relaxation(0), relaxation(30)) == (4, 1)
 
 
+def test_the_relaxation_rises_in_a_random_walk_and_not_round_a_minimum():
+    def relaxation(curvature):
+        torch.manual_seed(0)
+        weights = torch.ones(8, 32, 32, requires_grad=True)
+        optimizer = accelerate(torch.optim.SGD([weights], 0.02), **KIND)
+        for _ in range(600):
+            weights.grad = curvature * (weights.detach() - 1) + torch.randn(8, 32, 32)
+            optimizer.step()
+        return stats(optimizer).relaxation
+
+    assert relaxation(0) > 1.5 and relaxation(1) < 1.1
+
+
 AWKWARD = {
     "complex": lambda: torch.randn(6, 5, dtype=torch.complex64),
     "channels last": lambda: torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
+from aadl_dist.distributed.layouts.base import Sharding
 from aadl_dist.engine.drift import handle_drift
 from aadl_dist.engine.local_sgd import average_replicas
 from aadl_dist.engine.run import Phase, Run
@@ -193,10 +194,10 @@ class Step:
 
     @property
     def buckets(self) -> Sequence[Bucket]:
-        buckets: list[Any] = self.vectors.filled
-        return (
-            buckets if self._turn is None else [b for b in buckets if b.sharding.turn == self._turn]
-        )
+        return [bucket for bucket in self.vectors.filled if self.is_ready(bucket.shards[0])]
+
+    def is_ready(self, shard: Shard) -> bool:
+        return self._turn is None or cast(Sharding, shard.sharding).turn == self._turn
 
     @property
     def ranks(self) -> Exchange:

@@ -57,6 +57,9 @@ class Context(Protocol):
     def buckets(self) -> Sequence[Bucket]:
         """Those that the optimizer is about to step."""
 
+    def is_ready(self, shard: Shard) -> bool:
+        """Return whether a shard is in one of `buckets`."""
+
     @property
     def is_last_group(self) -> bool:
         """Whether the gradients of all groups have now been shown."""

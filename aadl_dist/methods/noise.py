@@ -31,6 +31,7 @@ SYNCS_PER_TEST = 5
 NOISY, SMOOTH = 0.1, 0.01
 # Kinks and overshooting make a deterministic gradient hard to predict too, and jumps still help
 # there. So below CERTAIN, the path is noisy only after PATIENCE sampling intervals without a jump.
+# Before the first jump, only gradients that overshoot are given that benefit of the doubt.
 CERTAIN, PATIENCE = 0.7, 3
 STRIDES_TO_FIRST_JUMP = 4
 
@@ -69,9 +70,8 @@ class NoiseTest(Switch):
         is_near = steps_left < GRADIENTS and (step.stride < GRADIENTS or _is_due(step, next_sync))
         if not (is_near or 0 <= FIRST_TEST - step.number < GRADIENTS):
             return
-        ready = {(bucket.group, bucket.sharding) for bucket in step.buckets}
         for matrix, ring in step.vectors.workspaces[self.name].rings:
-            if (matrix.shard.group, matrix.shard.sharding) in ready and matrix.size:
+            if matrix.size and step.is_ready(matrix.shard):
                 gradient = matrix.view(matrix.shard.gradient())
                 ring[step.number % GRADIENTS].copy_(sample_of(gradient[None], ring.shape[1])[0])
 

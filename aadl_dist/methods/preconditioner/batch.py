@@ -23,6 +23,9 @@ SAMPLES = ITERATES + 3  # with those at the last two refreshes, and at the newes
 # point. So the optimizer's own steps stand, until this many have passed without a write.
 PAUSE = 50
 SURGE = 3  # a gradient this many times its usual size
+# SGD's step grows with the gradient, and at the edge of stability it recovers only by its own
+# steps. So it takes a few of those once a gradient is this many times its usual size.
+SGD_SURGE, SGD_PAUSE = 2, 5
 # Capping the length of rare steps biases the result, as with rare classes in tiny batches. So the
 # whitening fades out as outliers grow from the first size to the second, and slowly comes back.
 OUTLIERS, OUTLIER_DECAY = (3.0, 6.0), 0.998
@@ -32,7 +35,7 @@ class Notes(NamedTuple):
     """Running statistics on the device, each with one number per matrix. All start at 0."""
 
     checksum: Tensor  # of the weights as the last step left them
-    pause: Tensor  # the steps that are left of a pause; see PAUSE
+    pause: Tensor  # the plain steps that are left; see PAUSE and SGD_PAUSE
     usual_gradient: Tensor  # running means of norms
     usual_step: Tensor
     usual_whitened: Tensor
@@ -86,7 +89,6 @@ class Batch:
         self.iterates, self._recent = samples[:, :ITERATES], samples[:, ITERATES:-1]
         self._stored = samples[:, -1]
         self._start: Tensor | None = None
-        self._votes = self._zero
         self._kept: float | Tensor = 1.0  # the share of the weights that their decay leaves
         for index, plan in enumerate(plans):
             contents = {
@@ -98,24 +100,26 @@ class Batch:
             for name, container in plan.containers.items():
                 container.contents.extend(t.narrow(0, index * stack, stack) for t in contents[name])
 
-    def remember_start(
-        self, decay: float | Tensor, loss_scale: Tensor | None, follows_iterate: bool
-    ) -> Tensor:
-        """Copy the weights before the optimizer steps, and return the votes on a surge.
-
-        A matrix votes 1 if its gradient surges, -1 if it does not, and 0 if the gradient is zero.
-        """
+    def remember_start(self, decay: float | Tensor, follows_iterate: bool) -> Tensor:
+        """Copy the weights before the optimizer steps, and return the norms of the gradients."""
         weights, gradients = self._weights(), self._stack(_dense_gradient)
         self._notice_writes(weights, follows_iterate)
         # 0 / 0 marks the entries without a gradient, which stay as the optimizer leaves them.
         self._start, self._kept = torch.addcdiv(weights, self._zero, gradients), 1 - decay
-        usual = self.notes.usual_gradient
-        size = lengths(gradients) if loss_scale is None else lengths(gradients) / loss_scale
-        size.nan_to_num_(0.0, 0.0, 0.0)
-        earlier = torch.where(usual > 0, usual, size)
+        return lengths(gradients)
+
+    def notice_surges(self, size: Tensor, is_starting: bool, is_adaptive: bool) -> Tensor:
+        """Return each matrix's vote: 1 if its gradient surges, -1 if not, and 0 if it has none.
+
+        A surge hardly raises the usual size. But at the start growth is no surge: behind a layer
+        that begins at 0, gradients grow a thousandfold.
+        """
+        usual, size = self.notes.usual_gradient, size.nan_to_num_(0.0, 0.0, 0.0)
+        earlier = usual.maximum(size) if is_starting else torch.where(usual > 0, usual, size)
         torch.lerp(earlier, torch.minimum(size, 2 * earlier), 0.05 * size.sign(), out=usual)
-        self._votes = (size - SURGE * earlier).sign_().mul_(size.sign())
-        return self._votes
+        if not is_adaptive:
+            self.notes.pause.clamp_(min=SGD_PAUSE * (size > SGD_SURGE * earlier))
+        return (size - SURGE * earlier).sign_().mul_(size.sign())
 
     def _notice_writes(self, weights: Tensor, follows_iterate: bool) -> None:
         """Pause the matrices that the loop has written since the last step.
@@ -198,8 +202,7 @@ class Batch:
         notes.usual_whitened.lerp_(whitened_length.nan_to_num_(0.0, 0.0), weight)
         # The usual ratio, but never a longer step than the optimizer's: unsteady runs diverge.
         scale = torch.minimum(notes.usual_step / notes.usual_whitened, ratio)
-        # SGD at the edge of stability survives a surge only by its own steps.
-        return scale, trust.masked_fill_((notes.pause > 0) | (self._votes > 0), 0)
+        return scale, trust.masked_fill_(notes.pause > 0, 0)
 
     def sample_weights(self, is_iterate: bool) -> Tensor:
         """Sample the weights at a refresh, and return the samples of the last three refreshes.

@@ -21,7 +21,6 @@ DECAY = 0.85  # of the covariance, with each step that it learns from
 FLOOR, SHRINKAGE = 0.01, 0.2
 # This many iterations find every root above SMALLEST_ROOT times the bound to within 1%.
 ITERATIONS, SMALLEST_ROOT = 7, 0.007
-TINY = 1e-30
 
 
 class Form(NamedTuple):

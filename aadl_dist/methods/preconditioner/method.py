@@ -19,6 +19,7 @@ from aadl_dist.methods.interface import Context, Method
 from aadl_dist.methods.preconditioner.batch import (
     CHANGES,
     CONTAINER_NAMES,
+    SGD_PAUSE,
     Batch,
     Plan,
     can_be_saved,
@@ -26,7 +27,8 @@ from aadl_dist.methods.preconditioner.batch import (
 )
 from aadl_dist.methods.preconditioner.eligibility import choice_of, obstacle
 from aadl_dist.methods.preconditioner.relaxation import (
-    EVIDENCE,
+    BACK_OFF,
+    Evidence,
     Relaxation,
     count_surges,
     evidence_of,
@@ -39,8 +41,9 @@ from aadl_dist.storage.vectors import Vectors, Workspace
 
 # The steps of the first refreshes, which change the factors most, and the later period.
 FIRST_REFRESHES, REFRESH_PERIOD = (2, 8), 20
-# The columns of what a rank tells the others at a refresh, after the relaxation's evidence.
-SURGES, SQUARED_LENGTH, BATCHES = range(EVIDENCE, EVIDENCE + 3)
+FOURTH_ITERATE = 60  # the step from which the relaxation has its cosines
+# The columns of what a rank tells the others at a refresh. The relaxation's evidence comes last.
+SURGES, SQUARED_LENGTH, BATCHES, EVIDENCE = range(4)
 
 
 @dataclass
@@ -108,15 +111,13 @@ class Preconditioner(Method):
 
     def on_gradients(self, step: Context) -> None:
         """Copy the weights before the optimizer steps, and look for surges of the gradients."""
-        if step.number <= self.options.wait_iterations:
+        if (age := step.number - self.options.wait_iterations) <= 0:
             return
-        batches, ready = self._batches(step), {(b.group, b.sharding) for b in step.buckets}
+        batches, is_starting = self._batches(step), age <= FIRST_REFRESHES[-1]
         follows_iterate = step.stride > 1 and step.schedule.stored_at == step.number - 1
         loss_scale = getattr(step.optimizer, "grad_scale", None)
         with step.phase("precondition"):
-            for batch in (
-                batch for batch in batches.filled if (batch.group, batch.sharding) in ready
-            ):
+            for batch in (b for b in batches.filled if step.is_ready(b.matrices[0].shard)):
                 group, shards = step.groups[batch.group], [m.shard for m in batch.matrices]
                 dense = list(map(has_dense_gradient, shards))
                 for shard, is_dense in zip(shards, dense, strict=True):
@@ -126,7 +127,10 @@ class Preconditioner(Method):
                         batches.sparse.add(shard.number)
                 if any(dense) and choice_of(group) is not False:
                     decay = decoupled_decay(step.optimizer, group)
-                    vote = batch.remember_start(decay, loss_scale, follows_iterate)
+                    size = batch.remember_start(decay, follows_iterate)
+                    size = size if loss_scale is None else size / loss_scale
+                    # Only an optimizer that divides by the gradient's size needs an `eps`.
+                    vote = batch.notice_surges(size, is_starting, is_adaptive="eps" in group)
                     self._votes[batch.sharding, vote.device].append((batch, vote))
 
     def after_step(self, step: Context) -> None:
@@ -152,7 +156,8 @@ class Preconditioner(Method):
                     if not steps_left:
                         lengths[batch] = difference.norm()
             if not steps_left:
-                self._refresh(step, spacing, changes, lengths)
+                self._relax(step, age, spacing * changes, lengths)
+                self._refresh_factors(step, changes)
         if acts:
             step.publish()
             step.count("jump", "preconditioning", state.length)
@@ -170,7 +175,7 @@ class Preconditioner(Method):
         batches: Batches = vectors.workspaces[self.name]
         found, acted_on = batches.obstacles.copy(), 0
         for batch in batches.filled:
-            pauses = batch.notes.pause.view(len(batch.matrices), -1).any(1).tolist()
+            pauses = (batch.notes.pause > SGD_PAUSE).view(len(batch.matrices), -1).any(1).tolist()
             for matrix, is_paused in zip(batch.matrices, pauses, strict=True):
                 is_sparse = matrix.shard.number in batches.sparse
                 found.update(["sparse"] if is_sparse else ["written"] if is_paused else [])
@@ -184,30 +189,39 @@ class Preconditioner(Method):
     def _batches(self, step: Context) -> Batches:
         return step.vectors.workspaces[self.name]
 
-    def _refresh(
-        self, step: Context, spacing: int, changes: int, lengths: dict[Batch, Tensor]
-    ) -> None:
-        """Update the relaxation and the factors. All ranks in `step.ranks` call it together."""
+    def _relax(self, step: Context, age: int, period: int, lengths: dict[Batch, Tensor]) -> None:
+        """Gather the ranks' evidence at a refresh, and update the relaxation."""
         batches, relaxation = self._batches(step), self.state.relaxation
-        is_due = relaxation.is_due(step.number, REFRESH_PERIOD)
-        mine, numbers = np.zeros(BATCHES + 1), []
+        if is_due := relaxation.is_due(step.number, REFRESH_PERIOD):
+            relaxation.sampled_at = step.number
+        mine, numbers = np.zeros(EVIDENCE + 2 * len(Evidence._fields)), []
         for batch in batches.filled:
             surges = batch.notes.surges
             others = torch.stack([surges.max(), lengths.get(batch, surges.new_zeros(()))])
-            numbers.append(torch.cat([evidence_of(batch, is_due, spacing * changes), others]))
+            numbers.append(torch.cat([others, evidence_of(batch, is_due, period).flatten()]))
             surges.zero_()
         read = torch.stack([n.to(numbers[0]) for n in numbers]).tolist() if numbers else []
-        for batch, (*evidence, surged, length) in zip(batches.filled, read, strict=True):
+        for batch, (surged, length, *terms) in zip(batches.filled, read, strict=True):
             share = step.ranks.share(batch.sharding)
-            mine += [*np.multiply(share, evidence), 0, share * length * length, 1]
+            mine += [0, share * length * length, 1, *np.multiply(share, terms)]
             mine[SURGES] = max(mine[SURGES], surged)
         rows = step.ranks.all_gather(mine)
-        relaxation.back_off(float(rows[:, SURGES].max()))
-        relaxation.update(rows[:, :EVIDENCE].sum(0), step.number, is_due, step.learning_rate_share)
         length = math.sqrt(rows[:, SQUARED_LENGTH].sum())
         self.state.length = length if math.isfinite(length) else 0.0
         self.state.has_factors = bool(rows[:, BATCHES].any())
 
+        sums, counts = rows[:, EVIDENCE:].sum(0).reshape(2, -1)
+        evidence = Evidence(*(sums / np.where(counts, counts, 1)).tolist())
+        relaxation.scale(BACK_OFF ** float(rows[:, SURGES].max()))
+        if counts[-1]:
+            relaxation.update(evidence, is_due, step.learning_rate_share)
+        # Steps that become tiny only later belong to a run that is converging.
+        elif age == FIRST_REFRESHES[-1] or (age < FOURTH_ITERATE and relaxation.factor > 1):
+            relaxation.scale(math.exp(evidence.shortfall))
+
+    def _refresh_factors(self, step: Context, changes: int) -> None:
+        """Learn from the recorded changes. All ranks in `step.ranks` call it together."""
+        batches = self._batches(step)
         for batch in batches.every:
             batch.rows.keep_own_share()
             batch.columns.keep_own_share()
