@@ -168,6 +168,17 @@ def test_after_a_surge_only_sgd_takes_its_own_steps(make, expected):
     assert plain_steps(make, [1] * 25 + [2.5] + [1] * 9) == expected
 
 
+@pytest.mark.parametrize(("make", "expected"), [(sgd, 4 * 0.8**3), (adam, 4 * 0.8)])
+def test_surges_cut_the_relaxation_but_adam_may_meet_two_outliers(make, expected):
+    torch.manual_seed(0)
+    weight, drift = torch.zeros(16, 16, requires_grad=True), torch.randn(16, 16)
+    optimizer = accelerate(make([weight]), "preconditioned")
+    for step in range(1, 181):  # the last refresh samples no iterate
+        weight.grad = (5 if step in (163, 166, 169) else 1) * (drift + torch.randn(16, 16))
+        optimizer.step()
+    assert stats(optimizer).relaxation == pytest.approx(expected)
+
+
 def test_gradients_that_grow_from_nothing_are_no_surge():
     """They do so behind a layer that starts at 0, as the head of a vision transformer does."""
     assert plain_steps(sgd, [1e-3 * min(step, 10) ** 3 for step in range(1, 40)]) == []

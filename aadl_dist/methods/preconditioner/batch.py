@@ -41,7 +41,7 @@ class Notes(NamedTuple):
     usual_whitened: Tensor
     outlier: Tensor  # the recent peak of a whitened step's norm, relative to the expected one
     cosine: Tensor  # of successive steps
-    surges: Tensor  # steps since the last refresh at which most gradients surged
+    surges: Tensor  # steps since the last refresh with a surge, less any free ones
 
 
 class Plan(NamedTuple):

@@ -28,6 +28,7 @@ from aadl_dist.methods.preconditioner.batch import (
 from aadl_dist.methods.preconditioner.eligibility import choice_of, obstacle
 from aadl_dist.methods.preconditioner.relaxation import (
     BACK_OFF,
+    FREE_SURGES,
     Evidence,
     Relaxation,
     count_surges,
@@ -129,8 +130,7 @@ class Preconditioner(Method):
                     decay = decoupled_decay(step.optimizer, group)
                     size = batch.remember_start(decay, follows_iterate)
                     size = size if loss_scale is None else size / loss_scale
-                    # Only an optimizer that divides by the gradient's size needs an `eps`.
-                    vote = batch.notice_surges(size, is_starting, is_adaptive="eps" in group)
+                    vote = batch.notice_surges(size, is_starting, _is_adaptive(group))
                     self._votes[batch.sharding, vote.device].append((batch, vote))
 
     def after_step(self, step: Context) -> None:
@@ -199,7 +199,7 @@ class Preconditioner(Method):
             surges = batch.notes.surges
             others = torch.stack([surges.max(), lengths.get(batch, surges.new_zeros(()))])
             numbers.append(torch.cat([others, evidence_of(batch, is_due, period).flatten()]))
-            surges.zero_()
+            surges.fill_(-FREE_SURGES * _is_adaptive(step.groups[batch.group]))
         read = torch.stack([n.to(numbers[0]) for n in numbers]).tolist() if numbers else []
         for batch, (surged, length, *terms) in zip(batches.filled, read, strict=True):
             share = step.ranks.share(batch.sharding)
@@ -229,6 +229,11 @@ class Preconditioner(Method):
                 batch.learn(changes)
         step.ranks.add_up(batches.shared_covariances())
         _renew_roots(batches)
+
+
+def _is_adaptive(group: dict[str, Any]) -> bool:
+    """Return whether the optimizer divides by the gradient's size, for which it needs an `eps`."""
+    return "eps" in group
 
 
 def _renew_roots(batches: Batches) -> None:

@@ -26,6 +26,8 @@ NEUTRAL_RETURN, RETURN_WEIGHT = -0.25, 0.3
 # Iterates lie this share of the steps so far apart, so the length of the run does not matter.
 SPACING = 0.2
 BACK_OFF = 0.8  # at each step at which most gradients surge
+# An adaptive optimizer absorbs an outlying batch, so this many surges between refreshes are free.
+FREE_SURGES = 2
 # Below this cosine between the last two refresh periods, the weights swing to and fro, as the
 # players of a GAN do. Longer steps would widen the swings, which far-apart iterates do not show.
 SWING = -0.1
@@ -59,7 +61,7 @@ class Relaxation:
 
     def now(self, batch: Batch) -> Tensor:
         """Return the factor on the device, already reduced for surges since the last refresh."""
-        return torch.pow(BACK_OFF, batch.notes.surges).mul_(self.factor).clamp_(min=1)
+        return torch.pow(BACK_OFF, batch.notes.surges).mul_(self.factor).clamp_(1, self.factor)
 
     def scale(self, ratio: float) -> None:
         self.factor = min(max(self.factor * ratio, 1.0), LARGEST)
