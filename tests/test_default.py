@@ -74,7 +74,7 @@ def test_the_average_helps_at_a_high_learning_rate_and_is_the_raw_weights_at_0(k
     run = Run(
         optimizer=lambda p: torch.optim.Adam(p, 0.03), acceleration_type=kind, store_each_nth=None
     )
-    raw = train(run, range(300), lambda _: True).loss()
+    raw = train(run, range(600), lambda _: True).loss()  # by when only noise is left
     with averaged_weights(run.optimizer):
         assert run.loss() < raw
     run.optimizer.param_groups[0]["lr"], weights = 0.0, run.weights
