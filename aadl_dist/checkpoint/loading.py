@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aadl_dist.checkpoint.buffers import from_text
 from aadl_dist.checkpoint.format import (
     CHECKSUMS,
     PLACEHOLDER,
@@ -19,7 +20,6 @@ from aadl_dist.checkpoint.format import (
 )
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.migrate import migrate
-from aadl_dist.engine.buffers import from_text
 from aadl_dist.engine.memory import NoRoomForHistory
 from aadl_dist.engine.resuming import Resumption
 from aadl_dist.engine.run import Counters, Run

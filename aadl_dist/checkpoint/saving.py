@@ -8,6 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from aadl_dist.checkpoint.buffers import as_text
 from aadl_dist.checkpoint.format import (
     CHECKSUMS,
     PLACEHOLDER,
@@ -19,7 +20,6 @@ from aadl_dist.checkpoint.format import (
     cuts_of,
 )
 from aadl_dist.checkpoint.ledger import Ledger
-from aadl_dist.engine.buffers import as_text
 from aadl_dist.engine.memory import NoRoomForHistory
 from aadl_dist.engine.run import Run
 from aadl_dist.engine.swapping import Raw

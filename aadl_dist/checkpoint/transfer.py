@@ -4,12 +4,13 @@ import json
 
 import torch
 
+from aadl_dist.checkpoint.buffers import as_text
 from aadl_dist.checkpoint.ledger import Ledger
 from aadl_dist.checkpoint.loading import load
 from aadl_dist.checkpoint.saving import save_everything
 from aadl_dist.distributed import repair
 from aadl_dist.distributed.topology import Topology
-from aadl_dist.engine.buffers import as_text, statistics_of
+from aadl_dist.engine.buffers import statistics_of
 from aadl_dist.engine.local_sgd import average_replicas
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.optimizers import parameters_of

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.distributed.exchange import Exchange
@@ -17,7 +18,13 @@ from aadl_dist.engine.local_sgd import average_replicas
 from aadl_dist.engine.run import Phase, Run
 from aadl_dist.engine.trial import Trial
 from aadl_dist.objective import minimised_loss
-from aadl_dist.optimizers import has_zero_lr, is_dummy_step, named_momenta, parameters_of
+from aadl_dist.optimizers import (
+    has_zero_lr,
+    is_dummy_step,
+    is_from_torch,
+    named_momenta,
+    parameters_of,
+)
 from aadl_dist.storage.shards import Shard
 from aadl_dist.storage.vectors import Bucket, Vectors
 from aadl_dist.workarounds import is_profiling
@@ -83,6 +90,7 @@ class Step:
         self._turn: int | None = None
         self.is_last_group = True
         self._identity: int | None = None
+        self._hidden: list[tuple[Tensor, Tensor]] = []  # parameters and their gradients
         self._has_gradients = self._is_void = self._is_over = False
         self._has_synced = self._all_have_a_trial = self._has_given_up = False
 
@@ -111,6 +119,7 @@ class Step:
         run = self._run
         if not self._has_gradients:  # the optimizer never called its closure
             self.before(None)
+        self._restore_gradients()
         if not self._is_void:
             run.clock.steps = self.number
             run.tally.steps += 1
@@ -125,8 +134,14 @@ class Step:
         """End the step, also after an exception. Further calls do nothing."""
         if not self._is_over:
             self._is_over = True
+            self._restore_gradients()
             self._each("clean_up")
             self._run.monitor.sample_after_step()
+
+    def _restore_gradients(self) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
 
     def _store_iterate(self) -> None:
         """Average the replicas of local SGD, let the methods jump, and update the average."""
@@ -281,6 +296,13 @@ class Step:
     def publish(self) -> None:
         layout = self._run.layout
         layout.publish_from_step() if self._has_gradients else layout.publish()
+
+    def hide_gradients(self) -> None:
+        self._hidden = [(p, p.grad) for p in parameters_of(self.optimizer) if p.grad is not None]
+        # torch's optimizers skip a parameter without a gradient, but others may raise.
+        may_skip = is_from_torch(self.optimizer)
+        for parameter, gradient in self._hidden:
+            parameter.grad = None if may_skip else torch.zeros_like(gradient)
 
     def overflowed(self) -> bool:
         self._is_void = bool(getattr(self.optimizer, "found_inf", False))

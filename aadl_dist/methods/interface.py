@@ -92,6 +92,9 @@ class Context(Protocol):
     def publish(self) -> None:
         """Make other writes to the weights reach the next forward pass. All ranks must."""
 
+    def hide_gradients(self) -> None:
+        """Keep these gradients from the optimizer's update. They are back for `after_step`."""
+
     def overflowed(self) -> bool:
         """Return whether a fused optimizer is skipping this step, which then does not count.
 

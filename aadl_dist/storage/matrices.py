@@ -139,6 +139,16 @@ def by_parameter(
     return joined
 
 
+def lengths(matrices: Tensor) -> Tensor:
+    """Return the Frobenius norm of each matrix, in a shape that broadcasts against the matrices."""
+    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+
+
+def unit(matrices: Tensor) -> Tensor:
+    """Return each matrix scaled to norm 1. One that is 0 or not finite becomes 0."""
+    return (matrices / lengths(matrices)).nan_to_num_(0.0, 0.0, 0.0)
+
+
 def sample_of(stacks: Tensor, count: int) -> Tensor:
     """Return `count` evenly spaced entries of each item along the first dimension."""
     flat = stacks.flatten(1)

@@ -141,6 +141,10 @@ class Shard(NamedTuple):
         return self.parameter is other.parameter and self[1:6] == other[1:6]
 
     @property
+    def is_on_manifold(self) -> bool:
+        return getattr(self.parameter, "manifold", None) is not None
+
+    @property
     def has_gradient(self) -> bool:
         return self.parameter.grad is not None or any(a.grad is not None for a in self.aliases)
 

@@ -55,7 +55,7 @@ def as_flat_shards(job):
 def diagonal_factors(monkeypatch):
     """No cut changes those, so every layout then equals one process."""
     monkeypatch.setattr(kronecker, "LARGEST_BLOCK", 1)
-    monkeypatch.setattr(kronecker, "_lengths", lambda matrices: matrices.new_ones(()))
+    monkeypatch.setattr(kronecker, "lengths", lambda matrices: matrices.new_ones(()))
     monkeypatch.setattr(kronecker, "_weights", torch.ones_like)
 
 

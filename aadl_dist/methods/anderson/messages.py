@@ -14,7 +14,6 @@ from aadl_dist.methods.anderson.history import History
 from aadl_dist.methods.anderson.window import Slopes, Window, merge_triangles, newest_indices
 from aadl_dist.methods.interface import Context
 from aadl_dist.schema import Signed, conform
-from aadl_dist.storage.shards import Shard
 
 # The first columns of a summary. The slopes, the Gram matrix and any R factor follow them.
 IS_FINITE, RESIDUALS, PRECISION, GROUPS, ON_MANIFOLD, FREE, HAS_LOSS, LOSS, ARRAYS = range(9)
@@ -84,7 +83,7 @@ class Evidence:
 def gather(step: Context, history: History, is_finite: bool, with_factor: bool) -> Evidence | None:
     """All-gather the ranks' summaries. Return None if the history had to restart."""
     ranks, shards = step.sync_ranks, step.vectors.shards
-    on_manifold = sum(map(is_on_manifold, shards))
+    on_manifold = sum(shard.is_on_manifold for shard in shards)
     counts = [is_finite, history.cursor.residuals, history.precision, len(step.groups)]
     counts += [on_manifold, len(shards) - on_manifold, step.loss is not None, step.loss or 0]
     arrays = [history.slopes(ranks, step), history.gram(ranks).ravel()]
@@ -111,7 +110,3 @@ def decide_on_first_rank(
     longest = 950 + 3 * 26 * evidence.capacity
     text = ranks.collectives.text_from_first(json.dumps(asdict(decision)), longest)
     return conform(Decision, json.loads(text))
-
-
-def is_on_manifold(shard: Shard) -> bool:
-    return getattr(shard.parameter, "manifold", None) is not None

@@ -10,17 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from aadl_dist.distributed.collectives import Array
 from aadl_dist.methods.anderson.guard import GATE, LEAST_RADIUS, NOISE, Guard
 from aadl_dist.methods.anderson.history import Cursor, History
-from aadl_dist.methods.anderson.messages import Decision, Evidence, Solution, is_on_manifold
+from aadl_dist.methods.anderson.messages import Decision, Evidence, Solution
 from aadl_dist.methods.anderson.ring import EndOfJump
 from aadl_dist.methods.anderson.window import Window, jump_to_mean
 from aadl_dist.methods.interface import Context
-from aadl_dist.optimizers import is_from_torch
 from aadl_dist.options import Options
 from aadl_dist.storage.shards import Shard
 
@@ -78,7 +75,7 @@ class Safeguards:
         self.options = options
         self.is_on = self.has_trust_radius = options.safeguard is not False
         self._end = np.zeros(len(EndOfJump._fields))  # DeepSpeed shows one group at a time
-        self._hidden: list[tuple[Tensor, Tensor]] | None = None  # gradients, while taking back
+        self._takes_back = False  # in this step
 
     # Before a jump, on the first rank.
 
@@ -189,7 +186,7 @@ class Safeguards:
         left_out = self.groups_left_out(step, evidence, decision, history)
 
         def is_held(shard: Shard) -> bool:
-            is_curved = self.is_on and is_on_manifold(shard)
+            is_curved = self.is_on and shard.is_on_manifold
             return is_frozen(shard) or is_curved or shard.group in left_out
 
         is_bounded = self.is_cautious and decision.outcome == "jump"
@@ -208,7 +205,7 @@ class Safeguards:
 
     def before_update(self, step: Context, state: AndersonState, get_history: GetHistory) -> None:
         """Judge a jump by the gradient at its end, and keep the gradient for the next attempt."""
-        self._hidden, follows_jump = None, 0 < step.schedule.moved_at == step.number - 1
+        self._takes_back, follows_jump = False, 0 < step.schedule.moved_at == step.number - 1
         if self.is_on and (follows_jump or step.stores) and not step.overflowed():
             history = get_history(step)
             if follows_jump:
@@ -219,11 +216,9 @@ class Safeguards:
 
     def after_update(self, step: Context, state: AndersonState, get_history: GetHistory) -> None:
         """Take back a jump that `before_update` has rejected."""
-        if self._hidden is None:
+        if not self._takes_back:
             return
-        for parameter, gradient in self._hidden:
-            parameter.grad = gradient
-        self._hidden, guard = None, state.guard
+        guard = state.guard
         get_history(step).undo_jump()
         step.publish()
         guard.shrink()
@@ -254,14 +249,5 @@ class Safeguards:
             guard.threats += not (is_mild and math.isfinite(loss or 0))
             if guard.suspects_barrier(end):  # it could be anywhere along the jump
                 guard.radius = LEAST_RADIUS
-            self._hidden = _hide_gradients(step)
-
-
-def _hide_gradients(step: Context) -> list[tuple[Tensor, Tensor]]:
-    """Keep the gradients out of the optimizer's state, and return them to be put back."""
-    parameters = (p for b in step.buckets for s in b.shards for p in (s.parameter, *s.aliases))
-    hidden = [(p, p.grad) for p in parameters if p.grad is not None]
-    for parameter, gradient in hidden:
-        # torch's optimizers skip a parameter without a gradient, but others may raise.
-        parameter.grad = None if is_from_torch(step.optimizer) else torch.zeros_like(gradient)
-    return hidden
+            self._takes_back = True
+            step.hide_gradients()

@@ -7,11 +7,20 @@ import torch
 from torch import Tensor
 
 from aadl_dist.methods.preconditioner import factor
-from aadl_dist.methods.preconditioner.factor import Factor, lengths, unit
+from aadl_dist.methods.preconditioner.factor import Factor
 from aadl_dist.options import Options
 from aadl_dist.storage.checksums import bits_of
 from aadl_dist.storage.containers import Container
-from aadl_dist.storage.matrices import COLUMNS, ROWS, STACK, Matrix, sample_of, scratch_container
+from aadl_dist.storage.matrices import (
+    COLUMNS,
+    ROWS,
+    STACK,
+    Matrix,
+    lengths,
+    sample_of,
+    scratch_container,
+    unit,
+)
 from aadl_dist.storage.shards import Shard, real_view
 
 CHANGES = 4  # that the factors learn from at a refresh

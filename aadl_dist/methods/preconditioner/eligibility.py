@@ -27,7 +27,7 @@ def obstacle(shard: Shard, optimizer: Optimizer) -> str | None:
     asked = choice_of(optimizer.param_groups[shard.group])
     if asked is False:
         return "exempt"
-    if getattr(shard.parameter, "manifold", None) is not None:
+    if shard.is_on_manifold:
         return "manifold"
     return None if asked or _is_known(optimizer) else "unknown_optimizer"
 

@@ -8,7 +8,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from aadl_dist.storage.containers import Container
-from aadl_dist.storage.matrices import COLUMNS, ROWS, STACK, Matrix, even_block, fitting_block
+from aadl_dist.storage.matrices import (
+    COLUMNS,
+    ROWS,
+    STACK,
+    Matrix,
+    even_block,
+    fitting_block,
+    lengths,
+    unit,
+)
 
 # Larger blocks gain a little more, which only small matrices can afford.
 BLOCK, SMALL_MATRIX, SMALL_MATRIX_BLOCK = 128, 100_000, 288
@@ -119,13 +128,3 @@ def inverse_root(matrices: Tensor) -> Tensor:
         if iteration < ITERATIONS - 1:
             root = root @ update
     return inverse * bound.rsqrt()
-
-
-def lengths(matrices: Tensor) -> Tensor:
-    """Return the Frobenius norm of each matrix, in a shape that broadcasts against the matrices."""
-    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-
-
-def unit(matrices: Tensor) -> Tensor:
-    """Return each matrix scaled to norm 1. One that is 0 or not finite becomes 0."""
-    return (matrices / lengths(matrices)).nan_to_num_(0.0, 0.0, 0.0)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from aadl_dist.methods.preconditioner.batch import Batch
-from aadl_dist.methods.preconditioner.factor import unit
+from aadl_dist.storage.matrices import unit
 
 LARGEST = 4.0
 # Of its logarithm, per unit of cosine. The evidence lags, so a faster rise would overshoot.

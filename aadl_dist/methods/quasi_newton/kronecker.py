@@ -13,7 +13,15 @@ from torch.nn.functional import pad
 
 from aadl_dist.methods.quasi_newton.side import Side, state_shape
 from aadl_dist.storage.containers import Container
-from aadl_dist.storage.matrices import COLUMNS, ROWS, STACK, Matrix, even_block, fitting_block
+from aadl_dist.storage.matrices import (
+    COLUMNS,
+    ROWS,
+    STACK,
+    Matrix,
+    even_block,
+    fitting_block,
+    lengths,
+)
 
 # The shapes of saved factors follow from these three.
 LARGEST_BLOCK, ASPECT, NARROWEST_CUT = 128, 8, 16
@@ -112,11 +120,11 @@ class Kronecker:
 
     def moments_of(self, rotated: Tensor) -> dict[int, Tensor]:
         """Return each side's moments, whitened by the other so that no few directions dominate."""
-        sizes = _lengths(rotated)
+        sizes = lengths(rotated)
 
         def whitened_by(weights: Tensor) -> Tensor:
             samples = rotated * weights
-            return samples.mul_(sizes / _lengths(samples).clamp_(min=TINY))
+            return samples.mul_(sizes / lengths(samples).clamp_(min=TINY))
 
         found = {ROWS: whitened_by(self._column_weights)}
         if self.has_columns:
@@ -155,7 +163,3 @@ def _fitting(length: int, largest: int, capacity: int) -> int:
 def _weights(variances: Tensor) -> Tensor:
     relative = variances / variances.mean(1, keepdim=True).clamp_(min=TINY)
     return relative.add_(SAMPLE_FLOOR).rsqrt_()
-
-
-def _lengths(matrices: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)

@@ -71,7 +71,6 @@ class QuasiNewton(Method):
         self._closure = ClosureWatch()
         self._has_evaluated: bool | None = False
         self._has_written_trial = False  # in this step, before the closure
-        self._hidden: list[tuple[Tensor, Tensor | None]] = []  # parameters and their gradients
 
     def make_workspace(self, vectors: Vectors, optimizer: Optimizer) -> InverseHessian:
         return InverseHessian(vectors, self.options)
@@ -135,14 +134,7 @@ class QuasiNewton(Method):
                     part.penalty = part.decay.penalty(part.first)
                 part.capture(objective.gradient_factor(step.optimizer, group), step.loss is None)
         if self._may_skip_update(step, parts):
-            self._hidden = [(p, p.grad) for p in parameters_of(step.optimizer)]
-            for parameter, _ in self._hidden:
-                parameter.grad = None
-
-    def after_step(self, step: Context) -> None:
-        while self._hidden:
-            parameter, gradient = self._hidden.pop()
-            parameter.grad = gradient
+            step.hide_gradients()
 
     def at_iterate(self, step: Context) -> None:
         if step.number <= self.options.wait_iterations:
@@ -171,7 +163,6 @@ class QuasiNewton(Method):
             step.publish()
 
     def clean_up(self, step: Context) -> None:
-        self.after_step(step)
         if self._has_written_trial:  # the step has raised, or has overflowed
             for part in self._work(step).parts:
                 part.write(part.accepted, spares_held=False)
