@@ -92,6 +92,16 @@ def test_the_relaxation_stays_down_while_the_weights_swing_round_a_drift():
     assert (relaxation(0), relaxation(30)) == (4, 1)
 
 
+def test_the_relaxation_returns_towards_1_in_a_long_run():
+    torch.manual_seed(0)
+    weight, drift = torch.zeros(8, 8, requires_grad=True), torch.randn(8, 8)
+    optimizer = accelerate(torch.optim.SGD([weight], 0.01), **KIND)
+    for _ in range(1440):
+        weight.grad = drift + torch.randn(8, 8)
+        optimizer.step()
+    assert stats(optimizer).relaxation == pytest.approx(4 ** (700 / 1440))
+
+
 def test_the_relaxation_rises_in_a_random_walk_and_not_round_a_minimum():
     def relaxation(curvature):
         torch.manual_seed(0)

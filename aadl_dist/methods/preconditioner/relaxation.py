@@ -16,10 +16,12 @@ from torch import Tensor
 from aadl_dist.methods.preconditioner.batch import Batch
 from aadl_dist.storage.matrices import unit
 
-LARGEST = 4.0
+# After SHORT_RUN steps its limit falls towards 1. Residuals agree faintly all through a long run,
+# which has the time to get there at the user's learning rate, and which longer steps only harm.
+LARGEST, SHORT_RUN = 4.0, 700
 # Of its logarithm, per unit of cosine. The evidence lags, so a faster rise would overshoot.
 RISE, FALL = 1.2, 2.0
-LEAK = 0.05  # towards 1, or a faint agreement would drive a long run to the limit
+LEAK = 0.05  # towards 1, so that a larger factor needs stronger evidence
 # Neighbouring residuals have a cosine of 0 in a random walk, and of -1/2 round a minimum. Longer
 # steps help in the first case and harm in the second, so the midpoint is neutral.
 NEUTRAL_RETURN, RETURN_WEIGHT = -0.25, 0.3
@@ -64,7 +66,8 @@ class Relaxation:
         return torch.pow(BACK_OFF, batch.notes.surges).mul_(self.factor).clamp_(1, self.factor)
 
     def scale(self, ratio: float) -> None:
-        self.factor = min(max(self.factor * ratio, 1.0), LARGEST)
+        limit = LARGEST ** (SHORT_RUN / max(self.sampled_at, SHORT_RUN))
+        self.factor = min(max(self.factor * ratio, 1.0), limit)
 
     def update(self, evidence: Evidence, is_due: bool, learning_rate_share: float) -> None:
         """Adjust the factor at a refresh, once there are four iterates."""
