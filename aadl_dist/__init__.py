@@ -16,7 +16,7 @@ from aadl_dist.api import (
 from aadl_dist.fixed_point import FixedPointResult, fixed_point
 from aadl_dist.report import Stats
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 __all__ = [
     "FixedPointResult",
     "Stats",
