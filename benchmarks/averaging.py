@@ -9,16 +9,17 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from aadl_dist import averaged_weights
-from benchmarks.noisy_tasks import SEEN_TASKS
+from benchmarks.noisy_tasks import TASKS
 from benchmarks.noisy_training import Recipe, held_out_loss, train
 from benchmarks.reporting import Row, in_parallel, percent
 
+AVERAGED_TASKS = ("perceptron", "conv net", "transformer", "vision transformer", "LSTM")
 LENGTH, EVALUATIONS = 2, 10
 EMA_DECAYS = (0.97, 0.99, 0.997)
 
 
 def recipes_of(task: str) -> dict[str, Recipe]:
-    usual = Recipe(task, "plain", SEEN_TASKS[task].learning_rate, length=LENGTH)
+    usual = Recipe(task, "plain", TASKS[task].learning_rate, length=LENGTH)
     return {
         "decay": usual,
         "constant": usual._replace(learning_rate=usual.learning_rate / 3, decays=False),
@@ -29,7 +30,7 @@ def recipes_of(task: str) -> dict[str, Recipe]:
 
 def curves_of(recipe: Recipe, root: Path) -> dict[str, list[float]]:
     """Held-out losses of the raw weights and their averages, which "identity" leaves plain."""
-    task, emas = SEEN_TASKS[recipe.task], {}
+    task, emas = TASKS[recipe.task], {}
     curves: dict[str, list[float]] = {}
 
     def note(name: str, model: nn.Module) -> None:
@@ -56,13 +57,13 @@ def run(
 ) -> dict[str, list[Row]]:
     found = {
         name: roots[task.data]
-        for name, task in SEEN_TASKS.items()
-        if task.data in roots and name in tasks
+        for name, task in TASKS.items()
+        if name in AVERAGED_TASKS and task.data in roots and name in tasks
     }
     if not found:
         return {}
     for name, root in found.items():
-        SEEN_TASKS[name].load(root)  # once, before the workers fork
+        TASKS[name].load(root)  # once, before the workers fork
 
     def jobs(name: str, setting: str, method: str) -> list[tuple[Recipe, Path]]:
         recipe = recipes_of(name)[setting]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from benchmarks.comparison import MULTIPLES, Plan, Setting, compare, tables
-from benchmarks.noisy_tasks import TASKS, UNSEEN_TASKS
+from benchmarks.noisy_tasks import TASKS
 from benchmarks.reporting import Row
 
 PLAN = Plan(
@@ -19,4 +19,4 @@ def run(
     folder: Path, seeds: range, workers: int, roots: dict[str, Path], tasks: Collection[str]
 ) -> dict[str, list[Row]]:
     found = compare({name: PLAN for name in TASKS if name in tasks}, folder, seeds, workers, roots)
-    return tables(found, {"geometric mean": TASKS, "of the unseen tasks": UNSEEN_TASKS})
+    return tables(found, {"geometric mean": TASKS})

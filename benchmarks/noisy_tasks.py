@@ -162,7 +162,7 @@ class NoisyTask:
 
 
 # The defaults were chosen on these.
-SEEN_TASKS = {
+TASKS = {
     "perceptron": NoisyTask("fashion", fashion_mnist, perceptron, 128, 2000, 0.1),
     "conv net": NoisyTask("cifar", halved_cifar10, convolutional, 64, 500, 0.03),
     "transformer": NoisyTask("text", characters, CharacterTransformer, 16, 500, 0.01, "AdamW"),
@@ -170,9 +170,6 @@ SEEN_TASKS = {
         "cifar", halved_cifar10, vision_transformer, 32, 500, 0.003, "AdamW"
     ),
     "LSTM": NoisyTask("text", characters, CharacterLstm, 16, 500, 0.03, "AdamW"),
-}
-UNSEEN_TASKS = {
     "residual net": NoisyTask("cifar", halved_cifar10, residual, 64, 500, 0.1),
     "fine-tuning": NoisyTask("cifar", cifar10, pretrained, 16, 200, 0.003, "AdamW"),
 }
-TASKS = SEEN_TASKS | UNSEEN_TASKS
