@@ -26,7 +26,9 @@ from torch.distributed.tensor.parallel import (
 )
 
 from aadl_dist import averaged_weights, check_replicas
-from aadl_dist.methods.quasi_newton import constraints, dense, initial, kronecker
+from aadl_dist.distributed.layouts.base import Layout
+from aadl_dist.methods.quasi_newton import dense, kronecker
+from aadl_dist.storage.shards import Flat
 from benchmarks.ranks import run_on_ranks
 
 OPTIONS = {"acceleration_type": "quasi_newton", "store_each_nth": None}
@@ -44,8 +46,7 @@ def observe(run, steps=STEPS, **how):
 def as_flat_shards(job):
     """One process with a diagonal initial inverse Hessian."""
     with (
-        mock.patch.object(initial, "is_flat", bool),
-        mock.patch.object(constraints, "is_flat", bool),
+        mock.patch.object(Layout, "flat", lambda *_: Flat([], 1)),
         mock.patch.object(dense, "is_matrix", lambda _: False),
     ):
         return job()
